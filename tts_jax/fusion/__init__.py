@@ -1,0 +1,22 @@
+"""A jaxpr in, a native SIMD loop out: `Kernel(jaxpr, ...)` stands in for `jit(vmap(f))`.
+
+The jaxpr describes one call of `f`. It is interpreted once, on NumPy object arrays whose
+elements are LLVM values, and every rule writes its instructions as a side effect. Arrays are
+thus unrolled into scalars, and each scalar becomes a vector with one lane per call.
+
+Read the files in this order:
+
+    instructions   the table of LLVM instructions
+    emitter        values, and the text of the function being written
+    memory         arrays behind a pointer
+    interpreter    the walk over a jaxpr, and the table of rules
+    rules/         one file per family of primitives
+    kernel         the loop over lanes, and the call from NumPy
+    native         LLVM text to machine code
+"""
+
+from tts_jax.fusion import rules as _rules  # noqa: F401  (fills the table of rules)
+from tts_jax.fusion.emitter import UnsupportedError
+from tts_jax.fusion.kernel import MAX_WIDTH, Kernel
+
+__all__ = ["MAX_WIDTH", "Kernel", "UnsupportedError"]

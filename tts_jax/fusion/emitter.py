@@ -1,0 +1,158 @@
+"""Scalar values, and the text of the LLVM function that computes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tts_jax.fusion.instructions import COMPARISONS, TEMPLATES
+
+# The number of lanes depends on the size of the function, so it is filled in last.
+WIDTH = "$WIDTH"
+# Compile time grows faster than the function does; past this size it is no longer repaid.
+MAX_INSTRUCTIONS = 60_000
+
+BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
+TYPES = {
+    BOOL: "i1",
+    np.dtype(np.float32): "float",
+    np.dtype(np.float64): "double",
+    **{np.dtype(f"{kind}{size}"): f"i{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
+}
+
+Values = np.ndarray  # of `Value` objects
+
+
+class UnsupportedError(NotImplementedError):
+    """The fused back end cannot compile something. The message names it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """One scalar of the traced function, as an LLVM register or literal.
+
+    A varying value is a vector with one entry per lane. Any other value is the same in every
+    lane, so it is computed once, as a plain scalar.
+    """
+
+    name: str
+    dtype: np.dtype
+    varying: bool = False
+
+    def __str__(self) -> str:
+        return f"{llvm_type(self.dtype, self.varying)} {self.name}"
+
+
+def llvm_type(dtype: np.dtype, varying: bool) -> str:
+    if dtype not in TYPES:
+        raise UnsupportedError(f"numbers of type {dtype}")
+    return f"<{WIDTH} x {TYPES[dtype]}>" if varying else TYPES[dtype]
+
+
+def constant(number: Any, dtype: DTypeLike) -> Value:
+    exact = np.asarray(number).astype(dtype)
+    if exact.dtype.kind == "f":  # LLVM spells every float as the bits of a double
+        return Value(f"0x{int(exact.astype(np.float64).view(np.uint64)):016X}", exact.dtype)
+    return Value(str(int(exact)), exact.dtype)
+
+
+def each(function: Callable[..., Value], *arrays: Any) -> Values:
+    """Apply a function of scalars to every element of the arrays, which broadcast."""
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+def check_size(count: int) -> None:
+    if count > MAX_INSTRUCTIONS:
+        raise UnsupportedError(f"arrays too large to unroll in {MAX_INSTRUCTIONS:,} instructions")
+
+
+class Emitter:
+    """Collects the lines of one function."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.stack: list[tuple[str, int]] = []  # each `alloca`, with its bytes per lane
+        self._names = 0
+        self._computed: dict[str, str] = {}  # in the current block: instruction -> register
+
+    def op(self, name: str, *operands: Value | float, dtype: DTypeLike | None = None) -> Value:
+        """Emit an operation from the table. Plain numbers take the type of the last value."""
+        like = [x for x in operands if isinstance(x, Value)][-1].dtype
+        values = [x if isinstance(x, Value) else constant(x, like) for x in operands]
+        if (name, like.kind) not in TEMPLATES:
+            raise UnsupportedError(f"numbers of type {like}")
+        out = np.dtype(dtype or (BOOL if name in COMPARISONS else like))
+        varying = any(x.varying for x in values)
+        if varying:
+            values = [self.spread(x) for x in values]
+        text = TEMPLATES[name, like.kind].format(*values, out=llvm_type(out, varying))
+        return Value(self.compute(text), out, varying)
+
+    def convert(self, x: Value, dtype: DTypeLike) -> Value:
+        """Convert as XLA does: integers wrap; floats saturate to integers, and NaN gives 0."""
+        old, new = x.dtype, np.dtype(dtype)
+        if old == new:
+            return x
+        if new.kind == "b":
+            return self.op("ne", x, 0)
+        if (old.kind == "f") != (new.kind == "f"):
+            name = {"f": "to_float", "i": "to_signed", "u": "to_unsigned"}.get(new.kind, "")
+        elif old.kind == "b" or old.itemsize < new.itemsize:
+            name = "widen"
+        else:
+            name = "narrow" if old.itemsize > new.itemsize else "bitcast"
+        return self.op(name, x, dtype=new)
+
+    def spread(self, x: Value) -> Value:
+        """Give every lane its own copy of a value."""
+        if x.varying:
+            return x
+        if not x.name.startswith("%"):
+            return Value(f"splat ({x})", x.dtype, True)
+        vector, zeros = llvm_type(x.dtype, True), f"<{WIDTH} x i32> zeroinitializer"
+        first = self.compute(f"insertelement {vector} poison, {x}, i32 0")
+        copies = self.compute(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
+        return Value(copies, x.dtype, True)
+
+    def compute(self, instruction: str) -> str:
+        """Emit a pure instruction, unless this block has it already. Return its register."""
+        if instruction not in self._computed:
+            self._computed[instruction] = self.assign(instruction)
+        return self._computed[instruction]
+
+    def assign(self, instruction: str) -> str:
+        register = "%" + self.new_name()
+        self.write(f"{register} = {instruction}")
+        return register
+
+    def write(self, line: str) -> None:
+        self.lines.append(line)
+        check_size(len(self.lines))
+
+    def new_name(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+    def jump(self, label: str) -> None:
+        self.write(f"br label %{label}")
+
+    def branch_if_any(self, condition: Value, then: str, otherwise: str) -> None:
+        """Go to `then` if the condition holds in some lane."""
+        flag = condition.name
+        if condition.varying:
+            flag = self.compute(f"call i1 @llvm.vector.reduce.or({condition})")
+        self.write(f"br i1 {flag}, label %{then}, label %{otherwise}")
+
+    def start_block(self, label: str) -> None:
+        self.write(f"{label}:")
+        self._computed = {}
+
+    def bookmark(self) -> tuple[int, int]:
+        return len(self.lines), len(self.stack)
+
+    def rewind(self, bookmark: tuple[int, int]) -> None:
+        """Forget everything emitted since the bookmark."""
+        del self.lines[bookmark[0] :], self.stack[bookmark[1] :]
+        self._computed = {}

@@ -1,0 +1,13 @@
+"""The rules, one file per family of primitives. Importing a file registers its rules."""
+
+from tts_jax.fusion.rules import (
+    arithmetic,
+    control,
+    functions,
+    indexing,
+    keys,
+    reductions,
+    shapes,
+)
+
+__all__ = ["arithmetic", "control", "functions", "indexing", "keys", "reductions", "shapes"]

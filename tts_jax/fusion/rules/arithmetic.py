@@ -1,0 +1,137 @@
+"""Elementwise primitives that take one instruction or a few.
+
+LLVM leaves division by zero and oversized shifts undefined. JAX defines them, and so do these.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from tts_jax.fusion.emitter import BOOL, Emitter, UnsupportedError, Value, Values, constant, each
+from tts_jax.fusion.instructions import PRIMITIVES
+from tts_jax.fusion.interpreter import rule
+
+
+def elementwise(*primitives: str) -> Callable[[Any], Any]:
+    """Register a rule written for scalars."""
+
+    def register(scalar: Callable[..., Value]) -> Callable[..., Value]:
+        @rule(*primitives)
+        @functools.wraps(scalar)
+        def lower(emit: Emitter, *arrays: Values, **parameters: Any) -> Values:
+            return each(functools.partial(scalar, emit, **parameters), *arrays)
+
+        return scalar
+
+    return register
+
+
+def _instruction(name: str) -> Callable[..., Value]:
+    return lambda emit, *operands: emit.op(name, *operands)
+
+
+for _name in PRIMITIVES.keys() - {"mul"}:
+    elementwise(_name)(_instruction(_name))
+elementwise("add_any")(_instruction("add"))
+elementwise("square")(lambda emit, x: emit.op("mul", x, x))
+elementwise("rsqrt")(lambda emit, x: emit.op("divide", 1, emit.op("sqrt", x)))
+elementwise("not")(lambda emit, x: emit.op("xor", x, -1))
+elementwise("is_finite")(lambda emit, x: emit.op("lt", emit.op("abs", x), np.inf))
+elementwise("clamp")(lambda emit, low, x, high: emit.op("min", emit.op("max", low, x), high))
+elementwise("pow")(lambda emit, x, y: emit.op("pow", x, emit.convert(y, x.dtype)))
+elementwise("convert_element_type")(lambda emit, x, *, new_dtype: emit.convert(x, new_dtype))
+
+
+@elementwise("mul")
+def _mul(emit: Emitter, x: Value, y: Value, *, out_dtype: np.dtype | None = None) -> Value:
+    dtype = out_dtype or x.dtype
+    return emit.op("mul", emit.convert(x, dtype), emit.convert(y, dtype))
+
+
+@elementwise("bitcast_convert_type")
+def _bitcast(emit: Emitter, x: Value, *, new_dtype: np.dtype) -> Value:
+    if x.dtype.itemsize != new_dtype.itemsize:
+        raise UnsupportedError("types of different sizes")
+    return emit.op("bitcast", x, dtype=new_dtype)
+
+
+@elementwise("select_n")
+def _select(emit: Emitter, which: Value, *cases: Value) -> Value:
+    chosen = cases[0]
+    for i, case in enumerate(cases[1:], start=1):
+        reached = which if which.dtype == BOOL else emit.op("ge", which, i)
+        chosen = emit.op("select", reached, case, chosen)
+    return chosen
+
+
+@elementwise("sign")
+def _sign(emit: Emitter, x: Value) -> Value:
+    # Zeros and NaN are their own sign.
+    negative = emit.op("select", emit.op("lt", x, 0), -1, x)
+    return emit.op("select", emit.op("gt", x, 0), 1, negative)
+
+
+@elementwise("round")
+def _round(emit: Emitter, x: Value, *, rounding_method: Any) -> Value:
+    to_even = rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN
+    return emit.op("roundeven" if to_even else "round", x)
+
+
+@elementwise("integer_pow")
+def _integer_pow(emit: Emitter, x: Value, *, y: int) -> Value:
+    power = constant(1, x.dtype)
+    for bit in reversed(f"{abs(y):b}"):
+        power = emit.op("mul", power, x) if bit == "1" else power
+        x = emit.op("mul", x, x)
+    return emit.op("divide", 1, power) if y < 0 else power
+
+
+@elementwise("div")
+def _div(emit: Emitter, x: Value, y: Value) -> Value:
+    if x.dtype.kind == "f":
+        return emit.op("divide", x, y)
+    return emit.op("select", emit.op("eq", y, 0), -1, emit.op("divide", x, _divisor(emit, x, y)))
+
+
+@elementwise("rem")
+def _rem(emit: Emitter, x: Value, y: Value) -> Value:
+    if x.dtype.kind == "f":
+        return emit.op("remainder", x, y)
+    return emit.op("select", emit.op("eq", y, 0), x, emit.op("remainder", x, _divisor(emit, x, y)))
+
+
+def _divisor(emit: Emitter, x: Value, y: Value) -> Value:
+    """Put 1 in place of a divisor that would trap."""
+    traps = emit.op("eq", y, 0)
+    if x.dtype.kind == "i":
+        overflows = emit.op("and", emit.op("eq", x, np.iinfo(x.dtype).min), emit.op("eq", y, -1))
+        traps = emit.op("or", traps, overflows)
+    return emit.op("select", traps, 1, y)
+
+
+def _shift(instruction: str, emit: Emitter, x: Value, count: Value) -> Value:
+    bits = 8 * x.dtype.itemsize
+    emptied = emit.op("ashr", x, bits - 1) if instruction == "ashr" else constant(0, x.dtype)
+    in_range = emit.op("below", count, bits, dtype=BOOL)
+    return emit.op("select", in_range, emit.op(instruction, x, count), emptied)
+
+
+elementwise("shift_left")(lambda emit, x, count: _shift("shl", emit, x, count))
+elementwise("shift_right_logical")(lambda emit, x, count: _shift("lshr", emit, x, count))
+elementwise("shift_right_arithmetic")(lambda emit, x, count: _shift("ashr", emit, x, count))
+
+
+def _rank(emit: Emitter, x: Value) -> Value:
+    """Map a number to its place in the total order, -NaN < -inf < … < -0 < 0 < … < NaN."""
+    if x.dtype.kind != "f":
+        return x
+    bits = emit.op("bitcast", x, dtype=f"i{x.dtype.itemsize}")
+    flipped = emit.op("xor", bits, np.iinfo(bits.dtype).max)
+    return emit.op("select", emit.op("lt", bits, 0), flipped, bits)
+
+
+elementwise("lt_to")(lambda emit, x, y: emit.op("lt", _rank(emit, x), _rank(emit, y)))
+elementwise("le_to")(lambda emit, x, y: emit.op("le", _rank(emit, x), _rank(emit, y)))

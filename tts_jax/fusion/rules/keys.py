@@ -1,0 +1,83 @@
+"""`jax.random`'s primitives, for threefry2x32 keys in JAX's partitionable mode.
+
+A key is one uint64 element, first word high, so the rules for arrays need not know about keys.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from tts_jax.fusion.emitter import Emitter, UnsupportedError, Value, Values, constant, each
+from tts_jax.fusion.interpreter import rule
+from tts_jax.fusion.rules.arithmetic import elementwise
+
+ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+PARITY = 0x1BD11BDA
+
+
+def threefry(emit: Emitter, key: Value, counter: Value) -> Value:
+    """Encrypt one block: Threefry-2x32-20 (Salmon, Moraes, Dror and Shaw, 2011)."""
+    op = emit.op
+    k0, k1 = _words(emit, key)
+    schedule = k0, k1, op("xor", op("xor", k0, k1), PARITY)
+    x0, x1 = map(functools.partial(op, "add"), _words(emit, counter), schedule)
+    for i in range(1, 6):
+        for rotation in ROTATIONS[(i - 1) % 2]:
+            x0 = op("add", x0, x1)
+            x1 = op("xor", op("rotate", x1, rotation), x0)
+        x0 = op("add", x0, schedule[i % 3])
+        x1 = op("add", x1, op("add", schedule[(i + 1) % 3], i))
+    return _join(emit, x0, x1)
+
+
+def _words(emit: Emitter, block: Value) -> tuple[Value, Value]:
+    return emit.convert(emit.op("lshr", block, 32), np.uint32), emit.convert(block, np.uint32)
+
+
+def _join(emit: Emitter, high: Value, low: Value) -> Value:
+    high, low = emit.convert(high, np.uint64), emit.convert(low, np.uint64)
+    return emit.op("or", emit.op("shl", high, 32), low)
+
+
+# The interpreter refuses a result that is any other kind of key, so `impl` needs no check.
+@rule("random_wrap")
+def _wrap(emit: Emitter, words: Values, *, impl: Any) -> Values:
+    return each(functools.partial(_join, emit), words[..., 0], words[..., 1])
+
+
+@rule("random_unwrap")
+def _unwrap(emit: Emitter, keys: Values) -> Values:
+    return np.array([_words(emit, key) for key in keys.flat], object).reshape(*keys.shape, 2)
+
+
+@elementwise("random_seed")
+def _seed(emit: Emitter, seed: Value, *, impl: Any) -> Value:
+    return emit.convert(seed if seed.dtype.itemsize == 8 else emit.convert(seed, np.uint32), "u8")
+
+
+@elementwise("random_fold_in")
+def _fold_in(emit: Emitter, key: Value, data: Value) -> Value:
+    return threefry(emit, key, emit.convert(emit.convert(data, np.uint32), np.uint64))
+
+
+@rule("random_split")
+def _split(emit: Emitter, keys: Values, *, shape: tuple[int, ...]) -> Values:
+    counters = each(lambda i: constant(i, np.uint64), np.arange(math.prod(shape)))
+    blocks = each(functools.partial(threefry, emit), keys[..., None], counters)
+    return blocks.reshape(keys.shape + shape)
+
+
+@rule("random_bits")
+def _bits(
+    emit: Emitter, keys: Values, *, bit_width: int, shape: tuple[int, ...], num_streams: int = 1
+) -> Values:
+    if num_streams != 1:
+        raise UnsupportedError(f"num_streams={num_streams}")
+
+    def narrow(block: Value) -> Value:
+        return emit.convert(emit.op("xor", *_words(emit, block)), f"uint{bit_width}")
+
+    blocks = _split(emit, keys, shape=shape)
+    return blocks if bit_width == 64 else each(narrow, blocks)
