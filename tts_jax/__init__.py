@@ -1,0 +1,38 @@
+"""Fast Monte Carlo studies of stochastic approximation."""
+
+from tts_jax import catalog, random
+from tts_jax._precision import PrecisionWarning
+from tts_jax.algorithms.base import Algorithm
+from tts_jax.algorithms.lsa import LSA
+from tts_jax.algorithms.two_time_scale import TwoTimeScaleSGD
+from tts_jax.engine.backends import FallbackWarning
+from tts_jax.engine.study import run, sweep
+from tts_jax.fusion import UnsupportedError
+from tts_jax.problems.base import LinearProblem, TwoTimeScaleProblem
+from tts_jax.problems.gaussian_linear import GaussianLinear
+from tts_jax.problems.lqr import LQR
+from tts_jax.results.rates import Rate, RateWarning
+from tts_jax.results.result import Result, load
+from tts_jax.schedules import PowerLaw
+
+__all__ = [
+    "LQR",
+    "LSA",
+    "Algorithm",
+    "FallbackWarning",
+    "GaussianLinear",
+    "LinearProblem",
+    "PowerLaw",
+    "PrecisionWarning",
+    "Rate",
+    "RateWarning",
+    "Result",
+    "TwoTimeScaleProblem",
+    "TwoTimeScaleSGD",
+    "UnsupportedError",
+    "catalog",
+    "load",
+    "random",
+    "run",
+    "sweep",
+]

@@ -1,0 +1,109 @@
+"""Turn what users pass into private float64 arrays, or say what is wrong with it."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    """Return a float64 copy of an array of finite real numbers."""
+    if is_traced(value):
+        raise TypeError(
+            f"{name} is traced by jit, vmap or grad, but needs concrete numbers; "
+            "build it outside the transformation, and vary it with tts.sweep"
+        )
+    try:
+        if np.iscomplexobj(value) or np.ma.is_masked(value):
+            raise TypeError("it has complex or masked entries")
+        if value is None or np.asarray(value).dtype.kind in "SUMm":
+            raise TypeError(f"it is {value!r:.60}")
+        array = np.array(value, np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a real number or a dense array of them: {error}") from None
+    if not np.isfinite(array).all():
+        index = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise ValueError(f"{name}{index or ''} is {array[tuple(index)]}; it must be finite")
+    return array
+
+
+def shaped(name: str, value: Any, shape: tuple[int, ...], reason: str) -> np.ndarray:
+    """Return an array of the given shape. A vector may be given as a row or a column."""
+    array = real_array(name, value)
+    if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ValueError(f"{name} has shape {array.shape}; it must be {shape}, {reason}")
+    return array.reshape(shape)
+
+
+def square_matrix(name: str, value: Any) -> np.ndarray:
+    array = real_array(name, value)
+    if array.size == 1:
+        return array.reshape(1, 1)
+    if array.ndim != 2 or array.shape[0] != array.shape[1] or array.size == 0:
+        raise ValueError(f"{name} has shape {array.shape}; it must be a square matrix")
+    return array
+
+
+def symmetric_matrix(name: str, value: Any, size: int, reason: str, definite: bool) -> np.ndarray:
+    """Return a positive (semi)definite matrix. A number stands for that multiple of I."""
+    array = real_array(name, value)
+    matrix = array * np.eye(size) if array.ndim == 0 else shaped(name, array, (size, size), reason)
+    unitless = _unit_diagonal(matrix)
+    # The tolerances pass a matrix that was computed in float32.
+    if np.abs(unitless - unitless.T).max() > 1e-5:
+        raise ValueError(f"{name} is not symmetric; pass ({name} + {name}.T) / 2 if you mean that")
+    matrix = (matrix + matrix.T) / 2
+    semidefinite = np.diag(matrix).min() >= 0 and np.linalg.eigvalsh(unitless)[0] > -1e-6
+    if not (is_definite(matrix) if definite else semidefinite):
+        raise ValueError(
+            f"{name} has the eigenvalue {np.linalg.eigvalsh(matrix)[0]:.3g}; "
+            f"it must be positive {'definite' if definite else 'semidefinite'}"
+        )
+    return matrix
+
+
+def is_definite(matrix: np.ndarray) -> bool:
+    """Tell whether a symmetric matrix is positive definite, whatever the units of its axes."""
+    return bool(np.linalg.eigvalsh(_unit_diagonal(matrix))[0] > 1e-13)
+
+
+def _unit_diagonal(matrix: np.ndarray) -> np.ndarray:
+    scale = np.sqrt(np.abs(np.diag(matrix)))
+    scale[scale == 0] = scale.max() or 1
+    return matrix / np.outer(scale, scale)
+
+
+def magnitude(name: str, value: Any, *, allow_zero: bool = True) -> np.ndarray:
+    """Return a single non-negative number."""
+    number = real_array(name, value)
+    if number.ndim:
+        raise ValueError(
+            f"{name} has shape {number.shape}; it must be one number (tts.sweep tries several)"
+        )
+    if number < 0 or (number == 0 and not allow_zero):
+        raise ValueError(f"{name} is {number:g}; it must be positive{' or zero' * allow_zero}")
+    return number
+
+
+def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
+    """Return an integer. Whole floats, such as 1e6, count."""
+    if type(value) is not int and (np.ndim(value) or np.asarray(value).dtype.kind not in "iuf"):
+        raise TypeError(f"{name} is {value!r:.60}; it must be a whole number")
+    if not low <= value <= high or value != int(value):
+        raise ValueError(f"{name} is {value}; it must be a whole number from {low} to {high}")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        close = difflib.get_close_matches(str(value), choices, n=1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        raise ValueError(f"{name}: {value!r} is unknown{hint}; choose from {choices}")
+    return value

@@ -1,0 +1,41 @@
+"""What the engine asks of an algorithm."""
+
+import abc
+
+import equinox as eqx
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from tts_jax.schedules import StepSize
+
+
+class Algorithm(eqx.Module):
+    """A recursion, as pure functions of one run's state.
+
+    They work in your own `lax.scan`, in your precision, and under `vmap` and `grad`.
+    """
+
+    @abc.abstractmethod
+    def init(self, key: Array) -> PyTree:
+        """Return the state before the first step."""
+
+    @abc.abstractmethod
+    def step(self, state: PyTree, k: ArrayLike, key: Array) -> PyTree:
+        """Take step k, counted from 0."""
+
+    @abc.abstractmethod
+    def measure(self, state: PyTree) -> dict[str, Array]:
+        """Return the scalars to record, by name."""
+
+    @abc.abstractmethod
+    def iterates(self, state: PyTree) -> dict[str, PyTree]:
+        """Return the parts of the state that `Result.final` keeps, by name."""
+
+    def in_domain(self, state: PyTree) -> ArrayLike:
+        """Tell whether a finite state is admissible."""
+        return True
+
+    def step_sizes(self) -> dict[str, StepSize]:
+        """Return the step sizes by argument name, for `run` to check."""
+        return {}

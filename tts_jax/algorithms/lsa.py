@@ -1,0 +1,89 @@
+"""Linear stochastic approximation with Polyak-Ruppert averaging (Lakshminarayanan, Szepesvári).
+
+θ_t = θ_{t−1} + α (b_t − A_t θ_{t−1})        θ̂_t = (θ_0 + … + θ_t) / (t + 1)
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from tts_jax._arguments import is_traced, real_array, shaped
+from tts_jax.algorithms.base import Algorithm
+from tts_jax.problems.base import LinearProblem, shaped_like
+from tts_jax.schedules import StepSize, as_step_size, step_size_at
+
+
+class LSAState(NamedTuple):
+    theta: Array
+    average: Array
+    x: PyTree
+
+
+class LSA(Algorithm):
+    """Averaged linear SA from θ₀ = `initial`, which is zero by default.
+
+    `step_size` is a constant in the paper; a schedule works too. Each metric of the problem is
+    taken at the average, and again, with the prefix `last_`, at the last iterate.
+
+    >>> import tts_jax as tts
+    >>> lsa = LSA(tts.GaussianLinear(A=1, b=4), step_size=0.5)
+    >>> key = jax.random.key(0)
+    >>> {name: float(x) for name, x in lsa.measure(lsa.step(lsa.init(key), 0, key)).items()}
+    {'error': 9.0, 'last_error': 4.0}
+    """
+
+    problem: LinearProblem
+    step_size: StepSize
+    initial: ArrayLike
+
+    def __init__(self, problem: LinearProblem, step_size: StepSize, *, initial: Any = None):
+        if not isinstance(problem, LinearProblem):
+            raise TypeError(
+                f"problem is {problem!r:.60}; it must be an instance of a LinearProblem, "
+                "such as tts.GaussianLinear(...)"
+            )
+        self.problem = problem
+        self.step_size = as_step_size("step_size", step_size)
+        self.initial = _initial(initial, getattr(problem, "optimum", None))
+
+    def init(self, key: Array) -> LSAState:
+        theta = jnp.asarray(self.initial, float)
+        return LSAState(theta, theta, jax.tree.map(jnp.asarray, self.problem.init_sample(key)))
+
+    def step(self, state: LSAState, k: ArrayLike, key: Array) -> LSAState:
+        """Draw a sample, move θ along its direction, and add the new θ to the average."""
+        theta, average, x = state
+        x = shaped_like(x, self.problem.next_sample(key, x), "next_sample", "init_sample")
+        direction = shaped_like(theta, self.problem.direction(theta, x), "direction", "theta")
+        theta = theta + step_size_at(self.step_size, k) * direction
+        weight = 1 / (jnp.asarray(k, float) + 2)
+        return LSAState(theta, average + weight * (theta - average), x)
+
+    def measure(self, state: LSAState) -> dict[str, Array]:
+        last = {f"last_{name}": x for name, x in self.problem.metrics(state.theta).items()}
+        return self.problem.metrics(state.average) | last
+
+    def iterates(self, state: LSAState) -> dict[str, PyTree]:
+        return {"theta": state.theta, "average": state.average}
+
+    def in_domain(self, state: LSAState) -> ArrayLike:
+        return self.problem.in_domain(state.theta)
+
+    def step_sizes(self) -> dict[str, StepSize]:
+        return {"step_size": self.step_size}
+
+
+def _initial(initial: Any, optimum: Any) -> ArrayLike:
+    if is_traced(initial):
+        return jnp.asarray(initial, float)
+    if optimum is not None:
+        shape = np.shape(optimum)
+        return np.zeros(shape) if initial is None else shaped("initial", initial, shape, "like θ*")
+    if initial is None:
+        raise ValueError("initial is needed: the problem has no `optimum` to give the size of θ")
+    return real_array("initial", initial)

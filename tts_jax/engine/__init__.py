@@ -1,0 +1,12 @@
+"""`run` and `sweep`: plan blocks of runs, advance them in chunks, and record.
+
+study       the two entry points
+options     steps, seeds, record and axes, checked
+groups      settings sorted by structure, with their numbers stacked
+programs    what one run computes: start, advance, measure
+tracing     a function as a jaxpr that caches can recognise
+backends    a jaxpr as a function of many runs: fused or scan
+blocks      a group cut into blocks, and one block run to the end
+workers     blocks on threads, with progress and Ctrl-C
+provenance  the settings and versions that a result carries
+"""

@@ -1,0 +1,170 @@
+"""What one run computes, as three traced programs. Both back ends batch these same three.
+
+    start(numbers, seed)                        -> carry
+    advance(numbers, seed, carry, span)         -> carry
+    measure(numbers, carry)                     -> metrics
+
+`numbers` are the array leaves of the algorithm.
+"""
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from tts_jax._precision import is_key
+from tts_jax.algorithms.base import Algorithm
+from tts_jax.engine.groups import Group, from_plain, to_plain
+from tts_jax.engine.options import RESERVED_NAMES
+from tts_jax.engine.tracing import Program, trace
+
+# Every run is checked for divergence at the multiples of this, and at `options.log_steps`.
+CHECK_EVERY = 64
+# A span must not cross a multiple of this: the high half of the step is folded in once.
+EPOCH = 2**32
+
+
+class Carry(NamedTuple):
+    state: list[Array]  # the leaves of the algorithm's state
+    flagged: Array  # it failed a check, for good
+    lost: Array  # it is flagged, or would fail a check now
+
+
+@dataclass(frozen=True)
+class Programs:
+    start: Program
+    advance: Program
+    measure: Program
+    metrics: tuple[str, ...]  # the outputs of `measure`
+    available: tuple[str, ...]  # every metric that the algorithm offers
+    state: Any  # the state's pytree, with the position of each leaf in the carry as its leaves
+
+
+_built_in: dict[Hashable, Programs] = {}
+
+
+def programs_for(group: Group, metrics: tuple[str, ...] | None) -> Programs:
+    if not group.is_built_in():
+        return _trace_programs(group, metrics)
+    if (group.structure, metrics) not in _built_in:
+        _built_in[group.structure, metrics] = _trace_programs(group, metrics)
+    return _built_in[group.structure, metrics]
+
+
+def run_keys(seed: Array) -> tuple[Array, Array]:
+    """Return a run's keys for `init` and for its loop, as `split(jax.random.key(seed))` does."""
+    words = jnp.stack([seed >> 32, seed]).astype(jnp.uint32)
+    init_key, loop_key = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"))
+    return init_key, loop_key
+
+
+def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
+    numbers = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in group.arrays]
+    seed, span = jax.ShapeDtypeStruct((), np.int64), jax.ShapeDtypeStruct((3,), np.int64)
+    template, treedef = jax.tree.flatten(_state_shapes(group, numbers, seed))
+    available: list[str] = []
+
+    def pack(state: Any) -> list[Array]:
+        return [
+            _cast(x, like) for x, like in zip(treedef.flatten_up_to(state), template, strict=True)
+        ]
+
+    def unpack(leaves: list[Array]) -> Any:
+        return treedef.unflatten(map(from_plain, leaves, template))
+
+    def start(numbers: list[Array], seed: Array) -> Carry:
+        state = group.assemble(numbers).init(run_keys(seed)[0])
+        return Carry(pack(state), jnp.array(False), jnp.array(False))
+
+    def advance(numbers: list[Array], seed: Array, carry: Carry, span: Array) -> Carry:
+        """Take the steps from `begin` up to `end`, where `check_end` says if a check falls."""
+        algorithm, (begin, end, check_end) = group.assemble(numbers), span
+        epoch_key = jax.random.fold_in(run_keys(seed)[1], (begin >> 32).astype(jnp.uint32))
+
+        def step(k: Array, leaves: list[Array]) -> list[Array]:
+            key = jax.random.fold_in(epoch_key, k.astype(jnp.uint32))
+            return pack(algorithm.step(unpack(leaves), k, key))
+
+        def stretch(i: Array, carry: Carry) -> Carry:
+            low, high = jnp.maximum(begin, i * CHECK_EVERY), (i + 1) * CHECK_EVERY
+            leaves = lax.fori_loop(low, jnp.minimum(end, high), step, carry.state)
+            lost = carry.flagged | ~_is_sound(algorithm, unpack(leaves))
+            return Carry(
+                leaves, jnp.where((high <= end) | (check_end == 1), lost, carry.flagged), lost
+            )
+
+        first, last = lax.div(begin, CHECK_EVERY), lax.div(jnp.maximum(begin, end - 1), CHECK_EVERY)
+        return lax.fori_loop(first, last + 1, stretch, carry)
+
+    def measure(numbers: list[Array], carry: Carry) -> list[Array]:
+        values = _checked(group.assemble(numbers).measure(unpack(carry.state)))
+        available[:] = values
+        chosen = [values[name] for name in wanted or values if name in values]
+        return [jnp.where(carry.lost, jnp.inf, x) for x in chosen]
+
+    starting = trace(start, numbers, seed)
+    carry = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), starting.outputs)
+    measuring = trace(measure, numbers, carry)
+    return Programs(
+        start=starting,
+        advance=trace(advance, numbers, seed, carry, span),
+        measure=measuring,
+        metrics=tuple(name for name in wanted or available if name in available),
+        available=tuple(available),
+        state=treedef.unflatten(range(len(template))),
+    )
+
+
+def _state_shapes(group: Group, numbers: Any, seed: Any) -> Any:
+    """Return the state's shapes, with types that hold both its start and what a step makes."""
+
+    def widest(first: Array, second: Array) -> Array:
+        if is_key(first):
+            return first
+        dtype = jnp.result_type(first, second)
+        return jnp.asarray(first, jnp.float64 if jnp.issubdtype(dtype, jnp.floating) else dtype)
+
+    def settle(numbers: list[Array], seed: Array) -> Any:
+        algorithm, key = group.assemble(numbers), run_keys(seed)[0]
+        state = algorithm.init(key)
+        return jax.tree.map(widest, state, algorithm.step(state, seed, key))
+
+    return jax.eval_shape(settle, numbers, seed)
+
+
+def _cast(x: Any, like: Any) -> Array:
+    if is_key(like):
+        return to_plain(x)
+    if not np.can_cast(jnp.result_type(x), like.dtype, "same_kind"):
+        raise TypeError(
+            f"a part of the state starts as {like.dtype} and turns into {jnp.result_type(x)}; "
+            "give it that type in init (0.0 in place of 0)"
+        )
+    return jnp.asarray(x).astype(like.dtype)
+
+
+def _is_sound(algorithm: Algorithm, state: Any) -> Array:
+    """Tell whether a state is in its domain and finite, squares included, as metrics need them."""
+    floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    size = functools.reduce(jnp.add, [jnp.sum(jnp.abs(x) ** 2) for x in floats], jnp.zeros(()))
+    return jnp.isfinite(size) & jnp.all(jnp.asarray(algorithm.in_domain(state)))
+
+
+def _checked(metrics: Any) -> dict[str, Array]:
+    if not isinstance(metrics, Mapping) or not metrics:
+        raise TypeError(f"metrics returns {metrics!r:.60}; it must return a dict of named scalars")
+    for name, value in metrics.items():
+        if not isinstance(name, str) or not name or name in RESERVED_NAMES:
+            raise ValueError(
+                f"metrics has the key {name!r}; use a string other than {RESERVED_NAMES}"
+            )
+        if jnp.size(value) != 1 or jnp.iscomplexobj(value):
+            raise ValueError(
+                f"metrics[{name!r}] is {jax.typeof(value)}; it must be one real number, such as a sum"
+            )
+    return {name: jnp.asarray(value, jnp.float64).reshape(()) for name, value in metrics.items()}

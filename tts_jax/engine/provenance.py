@@ -1,0 +1,50 @@
+"""The settings and library versions that a result carries, as JSON data."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from tts_jax.engine.groups import Group
+
+# A larger array is recorded by its shape and a hash.
+MAX_ENTRIES = 10_000
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    libraries = ("tts_jax", "jax", "jaxlib", "equinox", "llvmlite", "numpy", "scipy", "xarray")
+    installed = {name: importlib.metadata.version(name) for name in libraries}
+    return installed | {"python": platform.python_version()}
+
+
+def describe(group: Group) -> Any:
+    """Return the algorithm's fields, nested. One that varies is listed under "by_setting"."""
+    leaves = list(group.first.leaves)
+    for slot, array in zip(group.slots, group.arrays, strict=True):
+        leaves[slot] = array[0] if len(array) == 1 else {"by_setting": array}
+    return _describe(jax.tree.unflatten(group.first.treedef, leaves))
+
+
+def _describe(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [field.name for field in dataclasses.fields(value) if field.repr]
+        described = {name: _describe(getattr(value, name, None)) for name in fields}
+        return {"class": type(value).__name__} | described
+    if isinstance(value, Mapping):
+        return {str(key): _describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_describe(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        if value.size <= MAX_ENTRIES:
+            return value.tolist()
+        return {"shape": list(value.shape), "sha256": hashlib.sha256(value.tobytes()).hexdigest()}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    return getattr(value, "__qualname__", None) or repr(value)

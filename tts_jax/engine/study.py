@@ -1,0 +1,200 @@
+"""`run` and `sweep`."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import joblib
+import numpy as np
+import xarray as xr
+
+from tts_jax._arguments import one_of, whole_number
+from tts_jax._precision import float64_scope
+from tts_jax.algorithms.base import Algorithm
+from tts_jax.engine import backends, blocks, options, provenance
+from tts_jax.engine.groups import Group, Setting, flatten, group_settings
+from tts_jax.engine.programs import Programs, programs_for
+from tts_jax.engine.workers import run_blocks
+from tts_jax.random import STREAM_VERSION
+from tts_jax.results.final import gather_final
+from tts_jax.results.result import Result
+from tts_jax.schedules import check_step_size
+
+# What planning holds for each setting, apart from its arrays.
+SETTING_BYTES = 4096
+
+
+def run(
+    algorithm: Algorithm,
+    *,
+    steps: int | float,
+    seeds: int | Iterable[int],
+    record: Iterable[int] | None = None,
+    metrics: str | Iterable[str] | None = None,
+    backend: str = "auto",
+    progress: bool | None = None,
+) -> Result:
+    """Run an algorithm once for each seed, in float64.
+
+    Args:
+        steps: the number of samples that each run takes.
+        seeds: a count n, which means 0 to n − 1, or the seeds themselves. A run's draws depend
+            on its seed and the step alone.
+        record: the steps at which to take the metrics. By default 0, about ten a decade, and
+            the last.
+        metrics: the names of those to record. By default, all.
+        backend: "fused" compiles one native loop, and raises if it cannot. "scan" is XLA's loop
+            over `vmap(step)`. "auto" is "fused" where that applies.
+        progress: whether to show a bar. By default one appears in a terminal or a notebook.
+
+    >>> import tts_jax as tts
+    >>> lsa = tts.LSA(tts.GaussianLinear(A=1, b=1, vector_noise=1), step_size=0.5)
+    >>> result = tts.run(lsa, steps=10_000, seeds=256)
+    >>> round(result.rate("error").slope)
+    -1
+    """
+    return sweep(
+        lambda: algorithm,
+        {},
+        steps=steps,
+        seeds=seeds,
+        record=record,
+        metrics=metrics,
+        backend=backend,
+        progress=progress,
+    )
+
+
+def sweep(
+    build: Callable[..., Algorithm],
+    axes: Mapping[str, Any],
+    *,
+    steps: int | float,
+    seeds: int | Iterable[int],
+    record: Iterable[int] | None = None,
+    metrics: str | Iterable[str] | None = None,
+    backend: str = "auto",
+    progress: bool | None = None,
+) -> Result:
+    """Run `build(**point)` at every point of a grid. The options are those of `run`.
+
+    `axes` maps each argument of `build` to its values: a list, or a dict from labels to values.
+    All settings see the same draws, and those of one structure share one compilation.
+
+    >>> import tts_jax as tts
+    >>> def build(step_size):
+    ...     return tts.LSA(tts.GaussianLinear(A=1, b=1, matrix_noise=1), step_size)
+    >>> grid = tts.sweep(build, {"step_size": [1e-4, 0.1, 2.0]}, steps=1000, seeds=64)
+    >>> grid.best("error")
+    {'step_size': 0.1}
+    """
+    if isinstance(build, Algorithm) or not callable(build):
+        raise TypeError("build must be a function that returns an algorithm; tts.run takes one")
+    steps = whole_number("steps", steps, 1, options.MAX_STEPS)
+    backend = one_of("backend", backend, ["auto", "fused", "scan"])
+    grid, wanted = options.as_axes(axes), options.as_metrics(metrics)
+    seeds, record = options.as_seeds(seeds), options.as_record(record, steps)
+    shape = (*(len(axis.values) for axis in grid.values()), len(seeds))
+    count = math.prod(shape[:-1])
+    study = f"{count:,} settings × {len(seeds):,} seeds × {len(record):,} recorded steps"
+    options.check_memory(count * (SETTING_BYTES + 8 * len(seeds) * len(record)), study)
+
+    with float64_scope():
+        plans = list(_plan(_build_settings(build, grid, steps), wanted))
+    names = _metric_names([programs for _, programs in plans], wanted, grid)
+    kept = [_iterates(group, programs) for group, programs in plans]
+    state = sum(len(group.positions) * blocks.state_bytes(programs) for group, programs in plans)
+    options.check_memory(len(seeds) * (2 * state + 8 * count * len(record) * len(names)), study)
+
+    # A metric that a setting does not have stays NaN.
+    tables = {name: np.full((count, len(seeds), len(record)), np.nan) for name in names}
+    diverged = np.zeros((count, len(seeds)), bool)
+    jobs = []
+    for (group, programs), iterates in zip(plans, kept, strict=True):
+        along_settings = blocks.lanes_hold_settings(len(group.positions), len(seeds))
+        compiled = backends.choose(backend, group, programs, along_settings)
+        leaves = {i: programs.start.jaxpr.out_avals[i] for i in jax.tree.leaves(iterates)}
+        runs = len(group.positions), len(seeds)
+        final = {i: np.empty(runs + aval.shape, aval.dtype) for i, aval in leaves.items()}
+        outputs = [tables[name] for name in programs.metrics], diverged, final
+        jobs.append(
+            blocks.Job(group, programs, compiled, along_settings, seeds, steps, record, *outputs)
+        )
+    cores = joblib.cpu_count()
+    run_blocks([block for job in jobs for block in blocks.cut(job, cores)], cores, progress)
+
+    dims = (*grid, "seed")
+    variables = {name: ((*dims, "step"), x.reshape(*shape, -1)) for name, x in tables.items()}
+    coords = {name: axis.labels for name, axis in grid.items()} | {"seed": seeds, "step": record}
+    data = xr.Dataset(variables | {"diverged": (dims, diverged.reshape(shape))}, coords)
+    finals = [
+        (job.group.positions, jax.tree.map(job.final.get, iterates))
+        for job, iterates in zip(jobs, kept, strict=True)
+    ]
+    return Result(data, gather_final(finals, shape), _settings(jobs), dict(provenance.versions()))
+
+
+def _build_settings(
+    build: Callable[..., Algorithm], grid: dict[str, options.Axis], steps: int
+) -> list[Setting]:
+    settings: list[Setting] = []
+    probes = options.as_record(None, steps - 1)
+    for values in itertools.product(*(axis.values for axis in grid.values())):
+        point = dict(zip(grid, values, strict=True))
+        try:
+            algorithm = build(**point)
+            if not isinstance(algorithm, Algorithm):
+                raise TypeError(
+                    f"{'build returned' if grid else 'algorithm is'} {algorithm!r:.60}; it must "
+                    "be an algorithm, such as tts.LSA(problem, ...) or tts.TwoTimeScaleSGD(...)"
+                )
+            settings.append(flatten(algorithm, settings[-1] if settings else None))
+            for name, step_size in algorithm.step_sizes().items():
+                check_step_size(name, step_size, probes)
+        except Exception as error:
+            if grid:
+                error.add_note(f"at the setting {point!r:.300}")
+            raise
+    return settings
+
+
+def _plan(
+    settings: list[Setting], metrics: tuple[str, ...] | None
+) -> Iterator[tuple[Group, Programs]]:
+    for group in group_settings(settings, range(len(settings)), floats=True):
+        try:
+            plans = [(group, programs_for(group, metrics))]
+        except jax.errors.JAXTypeError:
+            # The user's code needs the value of a float field, as in `if self.noise > 0`.
+            groups = group_settings(settings, group.positions, floats=False)
+            plans = [(part, programs_for(part, metrics)) for part in groups]
+        yield from plans
+
+
+def _metric_names(
+    programs: list[Programs], wanted: tuple[str, ...] | None, axes: Iterable[str]
+) -> list[str]:
+    available = dict.fromkeys(name for p in programs for name in p.available)
+    names = [one_of("metrics", name, available) for name in wanted or available]
+    for name in set(names).intersection(axes):
+        raise ValueError(f"axes has the key {name!r}, which is also a metric; rename the axis")
+    return names
+
+
+def _iterates(group: Group, programs: Programs) -> Any:
+    """Return the pytree that `Result.final` will hold, with positions in the carry as leaves."""
+    return jax.tree.unflatten(*group.first).iterates(programs.state)
+
+
+def _settings(jobs: list[blocks.Job]) -> dict[str, Any]:
+    algorithms = [
+        {
+            "positions": job.group.positions.tolist(),
+            "backend": job.compiled.backend,
+            "algorithm": provenance.describe(job.group),
+        }
+        for job in jobs
+    ]
+    return {"steps": jobs[0].steps, "stream_version": STREAM_VERSION, "algorithms": algorithms}

@@ -1,0 +1,1 @@
+"""One file per problem: the oracles first, the exact answers after."""

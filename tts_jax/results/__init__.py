@@ -1,0 +1,1 @@
+"""`Result`, and the statistics, rate fits, plots and storage behind its methods."""

@@ -1,0 +1,190 @@
+"""The slope of a mean curve on log-log axes, with an interval and the reasons to doubt it.
+
+The points of one curve share their runs, so the usual error of a least-squares line is far too
+small: under 1/k steps its 95% interval covers the truth as little as a quarter of the time.
+The interval here comes from resampling whole runs.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tts_jax._arguments import real_array
+from tts_jax.results.statistics import t_quantile
+
+RESAMPLES = 1000
+# More runs than this are resampled in this many groups, which bounds the cost.
+MAX_GROUPS = 1024
+# With fewer runs the largest 5% cannot tell a heavy tail from chance.
+MIN_RUNS_FOR_TAILS = 60
+
+
+class RateWarning(UserWarning):
+    """A fitted slope should not be published as it stands."""
+
+
+@dataclass(frozen=True)
+class Rate:
+    """The exponent p in mean ≈ c·kᵖ over the steps in `window`, and its 95% interval.
+
+    `lost` is the share of runs that diverged. `notes` gives each reason to doubt the slope.
+    """
+
+    slope: float
+    low: float
+    high: float
+    window: tuple[int, int]
+    lost: float
+    notes: tuple[str, ...]
+
+    @property
+    def reliable(self) -> bool:
+        return not self.notes
+
+    def __repr__(self) -> str:
+        return (
+            f"slope {self.slope:.3f}, 95% interval [{self.low:.3f}, {self.high:.3f}], "
+            f"steps {self.window[0]:,} to {self.window[1]:,}"
+        ) + "".join(f"\n  ! {note}" for note in self.notes)
+
+
+@dataclass(frozen=True)
+class Design:
+    """The recorded steps that a fit uses, and two stretches whose slopes should agree."""
+
+    steps: np.ndarray
+    log_power: float
+    window: slice
+    earlier: slice
+    later: slice
+
+    @classmethod
+    def choose(cls, steps: np.ndarray, window: Any, log_power: Any) -> "Design":
+        """Take the last decade and check it against the one before, or a window by its halves."""
+        log_power = real_array("log_power", log_power).item()
+        lowest = 2 if log_power else 1  # log k must be positive
+
+        def between(low: float, high: float) -> slice:
+            start = np.searchsorted(steps, max(low, lowest))
+            return slice(int(start), int(np.searchsorted(steps, high, side="right")))
+
+        if len(steps[between(0, np.inf)]) < 2:
+            raise ValueError("a rate needs two recorded steps after the start; lengthen record")
+        if window is None:
+            low = min(steps[-1] / 10, steps[-2])
+            fitted = between(low, steps[-1])
+            return cls(steps, log_power, fitted, between(low / 10, steps[fitted][0]), fitted)
+        ends = real_array("window", window)
+        if ends.shape != (2,) or len(steps[fitted := between(*ends)]) < 2:
+            raise ValueError(
+                f"window is {window}; it must be (first, last) and hold two or more of the "
+                f"recorded steps, which end at {steps[-1]:,}"
+            )
+        inside = np.log(steps[fitted])
+        middle = fitted.start + int(np.abs(inside - (inside[0] + inside[-1]) / 2).argmin())
+        halves = slice(fitted.start, middle + 1), slice(middle, fitted.stop)
+        return cls(steps, log_power, fitted, *halves)
+
+    def slopes(self, means: np.ndarray, part: slice) -> np.ndarray:
+        """Fit curves whose last axis holds the steps of `part`."""
+        x = np.log(self.steps[part])
+        y = np.log(means) - (self.log_power * np.log(x) if self.log_power else 0)
+        return y @ (x - x.mean()) / np.sum((x - x.mean()) ** 2)
+
+
+@np.errstate(all="ignore")
+def fit_rate(values: np.ndarray, diverged: np.ndarray, design: Design, survivors: bool) -> Rate:
+    """Fit one setting, from its values over (seed, step)."""
+    steps = design.steps[design.window]
+    answer = functools.partial(
+        Rate, window=(int(steps[0]), int(steps[-1])), lost=float(diverged.mean())
+    )
+    notes = []
+    if diverged.any():
+        lost = f"{diverged.sum()} of {len(diverged)} runs were lost (diverged)"
+        if not survivors or diverged.all():
+            hint = "" if diverged.all() else "; survivors=True fits the others"
+            return answer(np.nan, np.nan, np.nan, notes=(f"{lost}, so there is no rate{hint}",))
+        values = values[~diverged]
+        notes.append(f"{lost}; the slope is that of the survivors alone")
+    mean = values.mean(0)
+    if not (np.isfinite(mean) & (mean > 0))[design.window].all():
+        notes.append("the mean is not positive and finite throughout the window, so it has no rate")
+        return answer(np.nan, np.nan, np.nan, notes=tuple(notes))
+
+    resample = _resampler(values)
+    slope = float(design.slopes(mean[design.window], design.window))
+    error = np.std(design.slopes(resample(design.window), design.window))
+    radius = float(t_quantile(len(values)) * _unbias(len(values)) * error)
+    if not math.isfinite(radius):
+        notes.append("too few runs, or too noisy a mean, for an interval; use more seeds")
+    doubts = (
+        _transient(mean, resample, design, len(values)),
+        _stalled(mean, slope, design),
+        _heavy_tailed(values[:, design.window]),
+    )
+    return answer(slope, slope - radius, slope + radius, notes=(*notes, *filter(None, doubts)))
+
+
+def _resampler(values: np.ndarray) -> Any:
+    """Return a function that gives the bootstrap's mean curves on some of the steps."""
+    groups = min(len(values), MAX_GROUPS)
+    edges = np.arange(groups + 1) * len(values) // groups
+    sums, weights = np.add.reduceat(values, edges[:-1]), _multiplicities(groups)
+    sizes = weights @ np.diff(edges)
+    return lambda part: weights @ sums[:, part] / sizes[:, None]
+
+
+@functools.lru_cache(maxsize=4)
+def _multiplicities(groups: int) -> np.ndarray:
+    # Seeded, so that one result always gives one interval.
+    draws = np.random.default_rng(0).multinomial(groups, np.full(groups, 1 / groups), RESAMPLES)
+    return draws.astype(float)
+
+
+def _unbias(runs: int) -> float:
+    """The bootstrap underestimates a standard error by this factor."""
+    return math.sqrt(runs / (runs - 1)) if runs > 1 else math.nan
+
+
+def _transient(mean: np.ndarray, resample: Any, design: Design, runs: int) -> str | None:
+    parts = design.earlier, design.later
+    if min(len(design.steps[part]) for part in parts) < 2:
+        return "too few steps were recorded to rule out a transient; run or record more"
+    before, after = (design.slopes(mean[part], part) for part in parts)
+    changes = np.subtract(*(design.slopes(resample(part), part) for part in parts))
+    if abs(after - before) <= np.fmax(3 * _unbias(runs) * np.std(changes), 0.02):
+        return None
+    return (
+        f"still in a transient: the slope is {before:.2f} before step "
+        f"{design.steps[design.later][0]:,} and {after:.2f} after it; run longer"
+    )
+
+
+def _stalled(mean: np.ndarray, slope: float, design: Design) -> str | None:
+    steps, so_far = design.steps[design.window], mean[: design.window.stop]
+    if so_far.max() < 2 * so_far.min():
+        return (
+            "the curve has barely moved, by less than a factor of 2; use larger steps or run longer"
+        )
+    if abs(slope) * math.log(steps[-1] / steps[0]) < 0.1:
+        return "the curve has barely moved within the window: it is on a plateau"
+    return None
+
+
+def _heavy_tailed(values: np.ndarray) -> str | None:
+    """Apply Hill's estimator to the largest 5%. Below an index of 2 there is no variance."""
+    if len(values) < MIN_RUNS_FOR_TAILS:
+        return None
+    count = len(values) // 20
+    top = np.partition(values, -count - 1, axis=0)[-count - 1 :]
+    index = 1 / np.mean(np.log(top[1:] / top[0]))
+    if not 0 < index < 2:
+        return None
+    return (
+        f"heavy-tailed (Hill index {index:.1f}): rare runs carry the mean, so it and its interval "
+        "may be far too small; use smaller steps"
+    )

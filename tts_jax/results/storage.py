@@ -1,0 +1,90 @@
+"""Results as netCDF files. They hold data only; `docs/results.md` gives the layout."""
+
+import json
+import os
+import tempfile
+import urllib.parse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from tts_jax.results.final import Leaves
+
+FORMAT_VERSION = 1
+
+Contents = tuple[xr.Dataset, Leaves, dict[str, Any], dict[str, str]]
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    """Write beside the target and rename, so that a failure leaves any earlier file whole."""
+    data, final, settings, versions = contents
+    target = Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"path is the folder {target}; add a file name, such as result.nc")
+    runs = data["diverged"].dims
+    states = xr.Dataset(
+        {
+            f"leaf {i}": (
+                (*runs, *(f"leaf {i} axis {j}" for j in range(array.ndim - len(runs)))),
+                array,
+                {"path": json.dumps(leaf_path)},
+            )
+            for i, (leaf_path, array) in enumerate(final.items())
+        }
+    )
+    data = data.assign_attrs(
+        tts_jax_format=FORMAT_VERSION, settings=json.dumps(settings), versions=json.dumps(versions)
+    )
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tts_jax-", dir=target.parent) as folder:
+        draft = Path(folder, "result.nc")
+        _write_group(draft, data, mode="w")
+        _write_group(draft, states, mode="a", group=_STATES)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+
+
+def read(path: str | os.PathLike[str]) -> Contents:
+    source = Path(path).expanduser()
+    source.open("rb").close()  # a missing or forbidden file keeps its own error
+    data = _read_group(source, None)
+    version = data.attrs.pop("tts_jax_format", None)
+    if version is None:
+        raise ValueError(f"{source} is a netCDF file, but not one that Result.save wrote")
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{source} has format version {version}, and this release reads {FORMAT_VERSION}; "
+            "upgrade tts_jax"
+        )
+    settings, versions = (json.loads(data.attrs.pop(name)) for name in ("settings", "versions"))
+    states = _read_group(source, _STATES).values()
+    final = {tuple(map(tuple, json.loads(x.attrs["path"]))): x.values for x in states}
+    return data, final, settings, versions
+
+
+# No escaped name can be this, so it cannot clash with a metric or an axis.
+_STATES = "final+states"
+
+
+def _write_group(path: Path, data: xr.Dataset, **options: Any) -> None:
+    # netCDF forbids some characters in names, such as the slash in "loss/train".
+    data = _renamed(data, lambda name: urllib.parse.quote(name, safe=" ").replace(".", "%2E"))
+    checksums = {name: {"fletcher32": True} for name in data.data_vars if data[name].size}
+    data.to_netcdf(path, engine="h5netcdf", encoding=checksums, auto_complex=True, **options)
+
+
+def _read_group(path: Path, group: str | None) -> xr.Dataset:
+    try:
+        data = xr.load_dataset(path, engine="h5netcdf", group=group)
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise ValueError(f"{path} is truncated, damaged or not a saved result: {error}") from error
+    return _renamed(data.drop_encoding(), urllib.parse.unquote)
+
+
+def _renamed(data: xr.Dataset, rename: Callable[[str], str]) -> xr.Dataset:
+    names = {name: rename(str(name)) for name in {*data.variables, *data.dims}}
+    return data.rename({old: new for old, new in names.items() if old != new})
