@@ -1,6 +1,7 @@
 """Turn what users pass into private float64 arrays, or say what is wrong with it."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -95,9 +96,17 @@ def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
     """Return an integer. Whole floats, such as 1e6, count."""
     if type(value) is not int and (np.ndim(value) or np.asarray(value).dtype.kind not in "iuf"):
         raise TypeError(f"{name} is {value!r:.60}; it must be a whole number")
-    if not low <= value <= high or value != int(value):
+    if not (low <= value < math.inf and value == int(value) and int(value) <= high):
         raise ValueError(f"{name} is {value}; it must be a whole number from {low} to {high}")
     return int(value)
+
+
+def check_instance(name: str, value: Any, base: type, example: str) -> None:
+    if not isinstance(value, base):
+        found = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise TypeError(
+            f"{name} is {found}; it must be an instance of {base.__name__}, such as {example}"
+        )
 
 
 def one_of(name: str, value: Any, choices: Iterable[str]) -> str:

@@ -6,13 +6,14 @@ They handle no special values. `tts_jax.random` uses them as they are, and
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 
-def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+def polynomial(x: Array, coefficients: Sequence[Any]) -> Array:
     """Evaluate c₀ + c₁x + c₂x² + … by Horner's rule."""
     total = coefficients[-1] * x + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):

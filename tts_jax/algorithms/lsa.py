@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from tts_jax._arguments import is_traced, real_array, shaped
+from tts_jax._arguments import check_instance, is_traced, real_array, shaped
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.problems.base import LinearProblem, shaped_like
 from tts_jax.schedules import StepSize, as_step_size, step_size_at
@@ -42,11 +42,7 @@ class LSA(Algorithm):
     initial: ArrayLike
 
     def __init__(self, problem: LinearProblem, step_size: StepSize, *, initial: Any = None):
-        if not isinstance(problem, LinearProblem):
-            raise TypeError(
-                f"problem is {problem!r:.60}; it must be an instance of a LinearProblem, "
-                "such as tts.GaussianLinear(...)"
-            )
+        check_instance("problem", problem, LinearProblem, "tts.GaussianLinear(...)")
         self.problem = problem
         self.step_size = as_step_size("step_size", step_size)
         self.initial = _initial(initial, getattr(problem, "optimum", None))

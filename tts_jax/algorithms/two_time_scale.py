@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from tts_jax._arguments import check_instance
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.problems.base import TwoTimeScaleProblem, shaped_like
 from tts_jax.schedules import StepSize, as_step_size, step_size_at
@@ -40,11 +41,7 @@ class TwoTimeScaleSGD(Algorithm):
     beta: StepSize
 
     def __init__(self, problem: TwoTimeScaleProblem, alpha: StepSize, beta: StepSize):
-        if not isinstance(problem, TwoTimeScaleProblem):
-            raise TypeError(
-                f"problem is {problem!r:.60}; it must be an instance of a TwoTimeScaleProblem, "
-                "such as tts.LQR(...). A linear problem goes to tts.LSA"
-            )
+        check_instance("problem", problem, TwoTimeScaleProblem, "tts.LQR(...)")
         self.problem = problem
         self.alpha = as_step_size("alpha", alpha)
         self.beta = as_step_size("beta", beta)

@@ -5,6 +5,8 @@ options     steps, seeds, record and axes, checked
 groups      settings sorted by structure, with their numbers stacked
 programs    what one run computes: start, advance, measure
 tracing     a function as a jaxpr that caches can recognise
+jaxprs      fingerprints and sizes of jaxprs
+rounding    float32 constants in the user's code
 backends    a jaxpr as a function of many runs: fused or scan
 blocks      a group cut into blocks, and one block run to the end
 workers     blocks on threads, with progress and Ctrl-C

@@ -15,10 +15,12 @@ from tts_jax._warn import warn
 from tts_jax.engine.groups import Group
 from tts_jax.engine.programs import Programs
 from tts_jax.engine.tracing import Program
-from tts_jax.fusion import Kernel, UnsupportedError
+from tts_jax.fusion import MAX_INSTRUCTIONS, Kernel, TooLargeError, UnsupportedError
 
-# `start` and `measure` are called too seldom to repay compiling more instructions than this.
-MAX_HELPER_SIZE = 20_000
+# A kernel of this many instructions compiles about as fast as XLA does. A larger one runs
+# several times faster than scan too, but repays its compilation only over a long study.
+QUICK_INSTRUCTIONS = 40_000
+LONG_STUDY_SAMPLES = 2e7
 
 
 class FallbackWarning(UserWarning):
@@ -26,6 +28,8 @@ class FallbackWarning(UserWarning):
 
 
 class Batched(Protocol):
+    width: int  # lanes come in tiles of this many
+
     def bind(self, grid: tuple[int, int], *fixed: Any) -> Callable[..., Sequence[Any]]:
         """Fix the leading inputs, and return a function of the others."""
 
@@ -41,52 +45,58 @@ class Compiled:
 class Vmapped:
     """The scan back end. It runs anything that JAX runs, on JAX's default device."""
 
+    width = 1
+
     def __init__(self, program: Program):
-        def batched(*arrays: Any) -> Any:
+        def batched(grid: tuple[int, int], *arrays: Any) -> Any:
             function = jaxpr_as_fun(program.jaxpr)
             # Unbatched inputs let runs share work, and keep the time loop's bounds scalar.
             for axis in (1, 0):
                 axes = [None if x.shape[axis] == 1 else 0 for x in arrays]
-                size = max(x.shape[axis] for x in arrays)
-                function = jax.vmap(function, axes, axis_size=size)
+                function = jax.vmap(function, axes, axis_size=grid[axis])
             return function(*(x.squeeze([i for i in (0, 1) if x.shape[i] == 1]) for x in arrays))
 
-        self._function = jax.jit(batched)
+        self._function = jax.jit(batched, static_argnums=0)
 
     def bind(self, grid: tuple[int, int], *fixed: Any) -> Callable[..., Sequence[Any]]:
         on_device = jax.device_put(fixed)
 
         def call(*others: Any) -> Sequence[Any]:
-            outputs = jax.block_until_ready(self._function(*on_device, *others))
-            return [
-                x if x.shape[:2] == grid else jax.numpy.broadcast_to(x, grid + x.shape[2:])
-                for x in outputs
-            ]
+            return jax.block_until_ready(self._function(grid, *on_device, *others))
 
         return call
 
 
-def choose(backend: str, group: Group, programs: Programs, along_settings: bool) -> Compiled:
+def choose(
+    backend: str, group: Group, programs: Programs, along_settings: bool, samples: int
+) -> Compiled:
     """Pick the back end for a group. Lanes hold its settings, or else its seeds."""
     numbers = tuple(along_settings and len(x) > 1 for x in group.arrays)
     seed, carry = (not along_settings,), (True,) * len(programs.start.jaxpr.out_avals)
 
-    def kernel(program: Program, varying: tuple[bool, ...]) -> Kernel | str:
-        return _kernel(program, (False,) * len(program.constants) + numbers + varying)
+    def kernel(
+        program: Program, varying: tuple[bool, ...], limit: int
+    ) -> Kernel | UnsupportedError:
+        return _kernel(program, (False,) * len(program.constants) + numbers + varying, limit)
 
     def helper(program: Program, varying: tuple[bool, ...]) -> Batched:
-        fused = kernel(program, varying)
-        small = isinstance(fused, Kernel) and fused.size <= MAX_HELPER_SIZE
-        return fused if small else _vmapped(program)
+        """`start` and `measure` are called seldom, so XLA may run them without harm."""
+        fused = kernel(program, varying, QUICK_INSTRUCTIONS)
+        return fused if isinstance(fused, Kernel) else _vmapped(program)
 
     if backend != "scan":
-        advance = kernel(programs.advance, (*seed, *carry, False))
+        varying = (*seed, *carry, False)
+        advance = kernel(programs.advance, varying, QUICK_INSTRUCTIONS)
+        patient = backend == "fused" or samples >= LONG_STUDY_SAMPLES
+        if isinstance(advance, TooLargeError) and patient:
+            advance = kernel(programs.advance, varying, MAX_INSTRUCTIONS)
         if isinstance(advance, Kernel):
             start, measure = helper(programs.start, seed), helper(programs.measure, carry)
             return Compiled("fused", start, advance, measure)
         if backend == "fused":
             raise UnsupportedError(f'backend="fused" cannot compile {advance}; use backend="scan"')
-        _report_fallback(group, advance)
+        if patient or not isinstance(advance, TooLargeError):
+            _report_fallback(group, str(advance))
     return Compiled("scan", *map(_vmapped, (programs.start, programs.advance, programs.measure)))
 
 
@@ -94,12 +104,12 @@ _vmapped = functools.lru_cache(maxsize=256)(Vmapped)
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(program: Program, varying: tuple[bool, ...]) -> Kernel | str:
+def _kernel(program: Program, varying: tuple[bool, ...], limit: int) -> Kernel | UnsupportedError:
     """Return the kernel, or what stands in its way."""
     try:
-        return Kernel(program.jaxpr, varying)
+        return Kernel(program.jaxpr, varying, limit)
     except UnsupportedError as error:
-        return str(error)
+        return type(error)(*error.args)  # without the traceback, which holds all that was emitted
 
 
 _reported: set[Hashable] = set()

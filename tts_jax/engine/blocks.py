@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tts_jax.engine.backends import Compiled
+from tts_jax.engine.backends import Compiled, choose
 from tts_jax.engine.groups import Group
 from tts_jax.engine.options import log_steps
 from tts_jax.engine.programs import EPOCH, Programs
@@ -21,21 +21,30 @@ from tts_jax.fusion import MAX_WIDTH
 CHUNK_SECONDS = 0.2
 # The state of one block. A kernel keeps only its current lanes in cache, XLA the whole block.
 BLOCK_BYTES = {"fused": 2**22, "scan": 2**18}
+# XLA holds each intermediate array for the whole block too.
+BLOCK_ENTRIES = 2**24
+
+
+@dataclass(frozen=True)
+class Study:
+    """What all settings share, and the arrays over (setting, seed, …) that their blocks fill."""
+
+    steps: int
+    seeds: np.ndarray
+    record: np.ndarray
+    metrics: dict[str, np.ndarray]
+    diverged: np.ndarray
 
 
 @dataclass(frozen=True)
 class Job:
-    """A group, ready to run, and the arrays over (setting, seed, …) that its blocks fill."""
+    """A group, ready to run."""
 
+    study: Study
     group: Group
     programs: Programs
     compiled: Compiled
     along_settings: bool
-    seeds: np.ndarray
-    steps: int
-    record: np.ndarray
-    metrics: list[np.ndarray]
-    diverged: np.ndarray
     final: dict[int, np.ndarray]  # by position in the carry; over the group's own settings
 
 
@@ -52,34 +61,38 @@ class Block:
     shape: tuple[int, int]
 
 
-def lanes_hold_settings(settings: int, seeds: int) -> bool:
-    """Lanes hold seeds, unless they are so few that most lanes would idle."""
+def prepare(study: Study, group: Group, programs: Programs, backend: str) -> Job:
+    settings, seeds = len(group.positions), len(study.seeds)
 
-    def slots(rows: int, lanes: int) -> int:
+    def tiles(rows: int, lanes: int) -> int:
         return rows * math.ceil(lanes / MAX_WIDTH)
 
-    return 1.5 * slots(seeds, settings) < slots(settings, seeds)
+    # Lanes hold seeds, unless these are so few that most lanes would idle.
+    along_settings = 2 * tiles(seeds, settings) < tiles(settings, seeds)
+    compiled = choose(backend, group, programs, along_settings, settings * seeds * study.steps)
+    final = {i: np.empty((settings, seeds, *x.shape), x.dtype) for i, x in programs.kept.items()}
+    return Job(study, group, programs, compiled, along_settings, final)
 
 
 def cut(job: Job, workers: int) -> list[Block]:
-    """Cut a job into equal blocks, about a multiple of `workers` in number."""
-    sizes = len(job.group.positions), len(job.seeds)
+    """Cut a job into blocks of one shape, which fit their budget and keep every worker busy."""
+    sizes = len(job.group.positions), len(job.study.seeds)
     rows, lanes = sizes[::-1] if job.along_settings else sizes
-    block_bytes = BLOCK_BYTES[job.compiled.backend]
-    wanted = math.ceil(rows * lanes * state_bytes(job.programs) / block_bytes / workers) * workers
-    unit = MAX_WIDTH if job.compiled.backend == "fused" else 1
+    tile = job.compiled.advance.width
+    tiles = math.ceil(lanes / tile)
+    budget = max(1, _most_runs(job) // tile)
+    wanted = math.ceil(rows * tiles / budget / workers) * workers
 
     def shape(row_parts: int) -> tuple[int, int]:
-        width = math.ceil(lanes / math.ceil(wanted / row_parts) / unit) * unit
-        return math.ceil(rows / row_parts), min(width, lanes)
+        return math.ceil(rows / row_parts), math.ceil(tiles / math.ceil(wanted / row_parts))
 
-    def makespan(shape: tuple[int, int]) -> int:
-        count = math.ceil(rows / shape[0]) * math.ceil(lanes / shape[1])
-        return math.ceil(count / workers) * shape[0] * math.ceil(shape[1] / unit)
+    def duration(shape: tuple[int, int]) -> int:
+        count = math.ceil(rows / shape[0]) * math.ceil(tiles / shape[1])
+        return math.ceil(count / workers) * math.prod(shape)
 
-    fitting = [s for s in map(shape, range(min(rows, wanted), 0, -1))]
-    limit = 2 * math.prod(fitting[0])
-    best = min((s for s in fitting if math.prod(s) <= limit), key=makespan)
+    shapes = map(shape, range(min(rows, wanted), 0, -1))
+    best_rows, best_tiles = min((s for s in shapes if math.prod(s) <= 4 * budget), key=duration)
+    best = best_rows, min(best_tiles * tile, lanes)
     height, width = best[::-1] if job.along_settings else best
     return [
         Block(job, range(sizes[0])[i : i + height], range(sizes[1])[j : j + width], (height, width))
@@ -88,15 +101,18 @@ def cut(job: Job, workers: int) -> list[Block]:
     ]
 
 
-def state_bytes(programs: Programs) -> int:
-    return sum(x.size * x.dtype.itemsize for x in programs.start.jaxpr.out_avals)
+def _most_runs(job: Job) -> int:
+    programs = job.programs.start, job.programs.advance, job.programs.measure
+    state = sum(x.size * x.dtype.itemsize for x in programs[0].jaxpr.out_avals)
+    largest = max(program.largest_array for program in programs)
+    return min(BLOCK_BYTES[job.compiled.backend] // state, BLOCK_ENTRIES // max(largest, 1))
 
 
 def run_block(block: Block) -> Iterator[int]:
     """Run a block and write its results. After each chunk, yield the samples that it took."""
-    job, (height, width) = block.job, block.shape
+    job, study, (height, width) = block.job, block.job.study, block.shape
     settings = np.minimum(block.settings.start + np.arange(height), block.settings[-1])
-    seeds = job.seeds[np.minimum(block.seeds.start + np.arange(width), block.seeds[-1])]
+    seeds = study.seeds[np.minimum(block.seeds.start + np.arange(width), block.seeds[-1])]
     own_seeds = slice(block.seeds.start, block.seeds.stop)
     positions = job.group.positions[block.settings]
 
@@ -115,23 +131,27 @@ def run_block(block: Block) -> Iterator[int]:
     seed = oriented(seeds[None])
     carry, advance, measure = bind("start", seed)(), bind("advance", seed), bind("measure")
 
-    columns = {step: i for i, step in enumerate(job.record.tolist())}
-    checks = set(log_steps()[log_steps() <= job.steps].tolist())
+    columns = {step: i for i, step in enumerate(study.record.tolist())}
+    checks = set(log_steps()[log_steps() <= study.steps].tolist())
     k, chunk = 0, 1
-    for stop in sorted({*checks, *columns, job.steps}):
+    for stop in sorted({*checks, *columns, study.steps}):
         while True:
             end = min(stop, k + chunk, (k // EPOCH + 1) * EPOCH)
             began = time.perf_counter()
-            carry = advance(*carry, np.array([[[k, end, end in checks]]], np.int64))
+            carry = advance(*carry, _span(k, end, checks))
             rate = (end - k) / max(time.perf_counter() - began, 1e-6)
-            chunk = max(1, min(4 * chunk, job.steps, int(rate * CHUNK_SECONDS)))
+            chunk = max(1, min(4 * chunk, study.steps, int(rate * CHUNK_SECONDS)))
             yield (end - k) * len(block.settings) * len(block.seeds)
             if (k := end) == stop:
                 break
         if stop in columns:
-            for table, values in zip(job.metrics, measure(*carry), strict=True):
-                table[positions, own_seeds, columns[stop]] = own(values)
+            for name, values in zip(job.programs.metrics, measure(*carry), strict=True):
+                study.metrics[name][positions, own_seeds, columns[stop]] = own(values)
 
-    job.diverged[positions, own_seeds] = own(carry[-1])
+    study.diverged[positions, own_seeds] = own(carry[-1])
     for i, table in job.final.items():
         table[block.settings.start : block.settings.stop, own_seeds] = own(carry[i])
+
+
+def _span(begin: int, end: int, checks: set[int]) -> np.ndarray:
+    return np.array([[[begin, end, end in checks]]], np.int64)

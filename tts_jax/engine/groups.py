@@ -85,7 +85,7 @@ def group_settings(
     def is_number(leaf: Any) -> bool:
         return _is_array(leaf) or (floats and isinstance(leaf, float))
 
-    def kind(leaf: Any) -> Hashable:
+    def kind(leaf: Any) -> tuple[Any, Any]:
         if is_number(leaf):
             return np.shape(leaf), getattr(leaf, "dtype", np.dtype(float))
         return type(leaf), leaf if isinstance(leaf, int | float | str) else id(leaf)

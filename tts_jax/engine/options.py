@@ -108,10 +108,12 @@ def _is_sequence(value: Any) -> bool:
 def _whole_numbers(name: str, values: Any, high: int) -> np.ndarray:
     if isinstance(values, range):
         check_memory(64 * len(values), f"{name}, with {len(values):,} entries,")
-    array = np.asarray(values if hasattr(values, "shape") else list(values))
+    values = np.asarray(values) if hasattr(values, "shape") else list(values)
+    array = np.asarray(values)
     if array.ndim != 1 or array.size == 0:
         raise ValueError(f"{name} has shape {array.shape}; it must be a flat list, not empty")
-    # Among integers only the extremes can be at fault.
-    for i in (array.argmin(), array.argmax()) if array.dtype.kind in "iu" else range(len(array)):
+    if array.dtype.kind not in "iu":  # from the originals, which a float array may have rounded
+        return np.array([whole_number(f"{name}[{i}]", x, 0, high) for i, x in enumerate(values)])
+    for i in (array.argmin(), array.argmax()):
         whole_number(f"{name}[{i}]", array[i], 0, high)
     return array.astype(np.int64)

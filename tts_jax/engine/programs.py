@@ -42,7 +42,12 @@ class Programs:
     measure: Program
     metrics: tuple[str, ...]  # the outputs of `measure`
     available: tuple[str, ...]  # every metric that the algorithm offers
-    state: Any  # the state's pytree, with the position of each leaf in the carry as its leaves
+    iterates: Any  # the pytree that `Result.final` keeps, with positions in the carry as leaves
+
+    @property
+    def kept(self) -> dict[int, Any]:
+        """The shape and type of each iterate, by its position in the carry."""
+        return {i: self.start.jaxpr.out_avals[i] for i in jax.tree.leaves(self.iterates)}
 
 
 _built_in: dict[Hashable, Programs] = {}
@@ -66,6 +71,7 @@ def run_keys(seed: Array) -> tuple[Array, Array]:
 def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
     numbers = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in group.arrays]
     seed, span = jax.ShapeDtypeStruct((), np.int64), jax.ShapeDtypeStruct((3,), np.int64)
+    treedef: Any
     template, treedef = jax.tree.flatten(_state_shapes(group, numbers, seed))
     available: list[str] = []
 
@@ -116,7 +122,7 @@ def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
         measure=measuring,
         metrics=tuple(name for name in wanted or available if name in available),
         available=tuple(available),
-        state=treedef.unflatten(range(len(template))),
+        iterates=jax.tree.unflatten(*group.first).iterates(treedef.unflatten(range(len(template)))),
     )
 
 
@@ -165,6 +171,6 @@ def _checked(metrics: Any) -> dict[str, Array]:
             )
         if jnp.size(value) != 1 or jnp.iscomplexobj(value):
             raise ValueError(
-                f"metrics[{name!r}] is {jax.typeof(value)}; it must be one real number, such as a sum"
+                f"metrics[{name!r}] is {jax.typeof(value)}; it must be one real number"
             )
     return {name: jnp.asarray(value, jnp.float64).reshape(()) for name, value in metrics.items()}

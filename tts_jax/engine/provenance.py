@@ -11,7 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from tts_jax.engine.blocks import Job
 from tts_jax.engine.groups import Group
+from tts_jax.random import STREAM_VERSION
 
 # A larger array is recorded by its shape and a hash.
 MAX_ENTRIES = 10_000
@@ -24,7 +26,24 @@ def versions() -> dict[str, str]:
     return installed | {"python": platform.python_version()}
 
 
-def describe(group: Group) -> Any:
+def settings(steps: int, axes: dict[str, np.ndarray], jobs: list[Job]) -> dict[str, Any]:
+    algorithms = [
+        {
+            "positions": job.group.positions.tolist(),
+            "backend": job.compiled.backend,
+            "algorithm": _describe_group(job.group),
+        }
+        for job in jobs
+    ]
+    return {
+        "steps": steps,
+        "stream_version": STREAM_VERSION,
+        "axes": {name: labels.tolist() for name, labels in axes.items()},
+        "algorithms": algorithms,
+    }
+
+
+def _describe_group(group: Group) -> Any:
     """Return the algorithm's fields, nested. One that varies is listed under "by_setting"."""
     leaves = list(group.first.leaves)
     for slot, array in zip(group.slots, group.arrays, strict=True):

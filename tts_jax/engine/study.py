@@ -10,14 +10,13 @@ import joblib
 import numpy as np
 import xarray as xr
 
-from tts_jax._arguments import one_of, whole_number
+from tts_jax._arguments import check_instance, one_of, whole_number
 from tts_jax._precision import float64_scope
 from tts_jax.algorithms.base import Algorithm
-from tts_jax.engine import backends, blocks, options, provenance
+from tts_jax.engine import blocks, options, provenance
 from tts_jax.engine.groups import Group, Setting, flatten, group_settings
 from tts_jax.engine.programs import Programs, programs_for
 from tts_jax.engine.workers import run_blocks
-from tts_jax.random import STREAM_VERSION
 from tts_jax.results.final import gather_final
 from tts_jax.results.result import Result
 from tts_jax.schedules import check_step_size
@@ -96,63 +95,42 @@ def sweep(
     backend = one_of("backend", backend, ["auto", "fused", "scan"])
     grid, wanted = options.as_axes(axes), options.as_metrics(metrics)
     seeds, record = options.as_seeds(seeds), options.as_record(record, steps)
-    shape = (*(len(axis.values) for axis in grid.values()), len(seeds))
-    count = math.prod(shape[:-1])
-    study = f"{count:,} settings × {len(seeds):,} seeds × {len(record):,} recorded steps"
-    options.check_memory(count * (SETTING_BYTES + 8 * len(seeds) * len(record)), study)
+    count = math.prod(len(axis.values) for axis in grid.values())
+    size = f"{count:,} settings × {len(seeds):,} seeds × {len(record):,} recorded steps"
+    options.check_memory(count * (SETTING_BYTES + 8 * len(seeds) * len(record)), size)
 
+    # `build` runs under the caller's JAX settings, so that it gives what it would give them.
+    settings = _build_settings(build, grid)
     with float64_scope():
-        plans = list(_plan(_build_settings(build, grid, steps), wanted))
+        plans = list(_plan(settings, wanted))
+        probes = options.as_record(None, steps - 1)
+        for setting in settings:
+            for name, step_size in jax.tree.unflatten(*setting).step_sizes().items():
+                check_step_size(name, step_size, probes)
     names = _metric_names([programs for _, programs in plans], wanted, grid)
-    kept = [_iterates(group, programs) for group, programs in plans]
-    state = sum(len(group.positions) * blocks.state_bytes(programs) for group, programs in plans)
-    options.check_memory(len(seeds) * (2 * state + 8 * count * len(record) * len(names)), study)
+    final = max(sum(x.size for x in programs.kept.values()) for _, programs in plans)
+    options.check_memory(8 * count * len(seeds) * (final + len(record) * len(names)), size)
 
     # A metric that a setting does not have stays NaN.
     tables = {name: np.full((count, len(seeds), len(record)), np.nan) for name in names}
-    diverged = np.zeros((count, len(seeds)), bool)
-    jobs = []
-    for (group, programs), iterates in zip(plans, kept, strict=True):
-        along_settings = blocks.lanes_hold_settings(len(group.positions), len(seeds))
-        compiled = backends.choose(backend, group, programs, along_settings)
-        leaves = {i: programs.start.jaxpr.out_avals[i] for i in jax.tree.leaves(iterates)}
-        runs = len(group.positions), len(seeds)
-        final = {i: np.empty(runs + aval.shape, aval.dtype) for i, aval in leaves.items()}
-        outputs = [tables[name] for name in programs.metrics], diverged, final
-        jobs.append(
-            blocks.Job(group, programs, compiled, along_settings, seeds, steps, record, *outputs)
-        )
+    study = blocks.Study(steps, seeds, record, tables, np.zeros((count, len(seeds)), bool))
+    jobs = [blocks.prepare(study, group, programs, backend) for group, programs in plans]
     cores = joblib.cpu_count()
     run_blocks([block for job in jobs for block in blocks.cut(job, cores)], cores, progress)
-
-    dims = (*grid, "seed")
-    variables = {name: ((*dims, "step"), x.reshape(*shape, -1)) for name, x in tables.items()}
-    coords = {name: axis.labels for name, axis in grid.items()} | {"seed": seeds, "step": record}
-    data = xr.Dataset(variables | {"diverged": (dims, diverged.reshape(shape))}, coords)
-    finals = [
-        (job.group.positions, jax.tree.map(job.final.get, iterates))
-        for job, iterates in zip(jobs, kept, strict=True)
-    ]
-    return Result(data, gather_final(finals, shape), _settings(jobs), dict(provenance.versions()))
+    return _result(study, jobs, {name: axis.labels for name, axis in grid.items()})
 
 
 def _build_settings(
-    build: Callable[..., Algorithm], grid: dict[str, options.Axis], steps: int
+    build: Callable[..., Algorithm], grid: dict[str, options.Axis]
 ) -> list[Setting]:
     settings: list[Setting] = []
-    probes = options.as_record(None, steps - 1)
     for values in itertools.product(*(axis.values for axis in grid.values())):
         point = dict(zip(grid, values, strict=True))
         try:
             algorithm = build(**point)
-            if not isinstance(algorithm, Algorithm):
-                raise TypeError(
-                    f"{'build returned' if grid else 'algorithm is'} {algorithm!r:.60}; it must "
-                    "be an algorithm, such as tts.LSA(problem, ...) or tts.TwoTimeScaleSGD(...)"
-                )
+            name = "what build returned" if grid else "algorithm"
+            check_instance(name, algorithm, Algorithm, "tts.LSA(problem, step_size)")
             settings.append(flatten(algorithm, settings[-1] if settings else None))
-            for name, step_size in algorithm.step_sizes().items():
-                check_step_size(name, step_size, probes)
         except Exception as error:
             if grid:
                 error.add_note(f"at the setting {point!r:.300}")
@@ -183,18 +161,15 @@ def _metric_names(
     return names
 
 
-def _iterates(group: Group, programs: Programs) -> Any:
-    """Return the pytree that `Result.final` will hold, with positions in the carry as leaves."""
-    return jax.tree.unflatten(*group.first).iterates(programs.state)
-
-
-def _settings(jobs: list[blocks.Job]) -> dict[str, Any]:
-    algorithms = [
-        {
-            "positions": job.group.positions.tolist(),
-            "backend": job.compiled.backend,
-            "algorithm": provenance.describe(job.group),
-        }
-        for job in jobs
+def _result(study: blocks.Study, jobs: list[blocks.Job], axes: dict[str, np.ndarray]) -> Result:
+    dims, shape = (*axes, "seed"), (*map(len, axes.values()), len(study.seeds))
+    metrics = {name: ((*dims, "step"), x.reshape(*shape, -1)) for name, x in study.metrics.items()}
+    data = xr.Dataset(
+        metrics | {"diverged": (dims, study.diverged.reshape(shape))},
+        axes | {"seed": study.seeds, "step": study.record},
+    )
+    finals = [
+        (job.group.positions, jax.tree.map(job.final.get, job.programs.iterates)) for job in jobs
     ]
-    return {"steps": jobs[0].steps, "stream_version": STREAM_VERSION, "algorithms": algorithms}
+    settings = provenance.settings(study.steps, axes, jobs)
+    return Result(data, gather_final(finals, shape), settings, dict(provenance.versions()))

@@ -4,9 +4,10 @@ Kernels and XLA release the GIL. The calling thread only waits, so it is always 
 signal, even while a worker compiles.
 """
 
+import contextlib
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -15,11 +16,14 @@ from tqdm import tqdm
 
 from tts_jax._precision import float64_scope
 from tts_jax.engine.blocks import Block, run_block
+from tts_jax.fusion import STACK_BYTES
+
+_stack_size_lock = threading.Lock()
 
 
 def run_blocks(blocks: Sequence[Block], workers: int, progress: bool | None) -> None:
     stop, done = threading.Event(), [0] * len(blocks)
-    device = jax.config.jax_default_device  # like the scope, it belongs to one thread
+    device = jax.config.values["jax_default_device"]  # like the scope, it belongs to one thread
 
     def work(i: int) -> None:
         with float64_scope(), jax.default_device(device):
@@ -28,11 +32,12 @@ def run_blocks(blocks: Sequence[Block], workers: int, progress: bool | None) -> 
                 if stop.is_set():
                     return
 
-    total = sum(block.job.steps * len(block.settings) * len(block.seeds) for block in blocks)
+    total = sum(block.job.study.steps * len(block.settings) * len(block.seeds) for block in blocks)
     pool = ThreadPoolExecutor(workers, thread_name_prefix="tts_jax")
     try:
         with _bar(total, progress) as bar:
-            pending = {pool.submit(work, i) for i in range(len(blocks))}
+            with _large_stacks():
+                pending = {pool.submit(work, i) for i in range(len(blocks))}
             while pending:
                 finished, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
                 for future in finished:
@@ -41,6 +46,16 @@ def run_blocks(blocks: Sequence[Block], workers: int, progress: bool | None) -> 
     finally:
         stop.set()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _large_stacks() -> Iterator[None]:
+    with _stack_size_lock:
+        usual = threading.stack_size(STACK_BYTES)
+        try:
+            yield
+        finally:
+            threading.stack_size(usual)
 
 
 def _bar(total: int, progress: bool | None) -> Any:

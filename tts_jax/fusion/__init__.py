@@ -16,7 +16,14 @@ Read the files in this order:
 """
 
 from tts_jax.fusion import rules as _rules  # noqa: F401  (fills the table of rules)
-from tts_jax.fusion.emitter import UnsupportedError
-from tts_jax.fusion.kernel import MAX_WIDTH, Kernel
+from tts_jax.fusion.emitter import TooLargeError, UnsupportedError
+from tts_jax.fusion.kernel import MAX_INSTRUCTIONS, MAX_WIDTH, STACK_BYTES, Kernel
 
-__all__ = ["MAX_WIDTH", "Kernel", "UnsupportedError"]
+__all__ = [
+    "MAX_INSTRUCTIONS",
+    "MAX_WIDTH",
+    "STACK_BYTES",
+    "Kernel",
+    "TooLargeError",
+    "UnsupportedError",
+]

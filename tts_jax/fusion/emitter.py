@@ -11,8 +11,6 @@ from tts_jax.fusion.instructions import COMPARISONS, TEMPLATES
 
 # The number of lanes depends on the size of the function, so it is filled in last.
 WIDTH = "$WIDTH"
-# Compile time grows faster than the function does; past this size it is no longer repaid.
-MAX_INSTRUCTIONS = 60_000
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
 TYPES = {
@@ -27,6 +25,10 @@ Values = np.ndarray  # of `Value` objects
 
 class UnsupportedError(NotImplementedError):
     """The fused back end cannot compile something. The message names it."""
+
+
+class TooLargeError(UnsupportedError):
+    """The function has passed its limit of instructions."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,17 +65,13 @@ def each(function: Callable[..., Value], *arrays: Any) -> Values:
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
 
-def check_size(count: int) -> None:
-    if count > MAX_INSTRUCTIONS:
-        raise UnsupportedError(f"arrays too large to unroll in {MAX_INSTRUCTIONS:,} instructions")
-
-
 class Emitter:
     """Collects the lines of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int):
+        self._limit = limit
         self.lines: list[str] = []
-        self.stack: list[tuple[str, int]] = []  # each `alloca`, with its bytes per lane
+        self.stack: list[str] = []  # the `alloca` lines, which go first
         self._names = 0
         self._computed: dict[str, str] = {}  # in the current block: instruction -> register
 
@@ -83,6 +81,8 @@ class Emitter:
         values = [x if isinstance(x, Value) else constant(x, like) for x in operands]
         if (name, like.kind) not in TEMPLATES:
             raise UnsupportedError(f"numbers of type {like}")
+        if any(x.dtype != like for x in values[name == "select" :]):
+            raise UnsupportedError("operands of different types")
         out = np.dtype(dtype or (BOOL if name in COMPARISONS else like))
         varying = any(x.varying for x in values)
         if varying:
@@ -129,7 +129,11 @@ class Emitter:
 
     def write(self, line: str) -> None:
         self.lines.append(line)
-        check_size(len(self.lines))
+        self.check_size(len(self.lines))
+
+    def check_size(self, count: int) -> None:
+        if count > self._limit:
+            raise TooLargeError(f"arrays too large to unroll in {self._limit:,} instructions")
 
     def new_name(self) -> str:
         self._names += 1

@@ -15,7 +15,6 @@ from tts_jax.fusion.emitter import (
     Emitter,
     UnsupportedError,
     Values,
-    check_size,
     constant,
     each,
 )
@@ -54,10 +53,10 @@ def evaluate(emit: Emitter, closed: ClosedJaxpr, arguments: Sequence[Operand]) -
     jaxpr = closed.jaxpr
     known: dict[Any, Operand] = dict(zip(jaxpr.invars, arguments, strict=True))
     for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
-        known[variable] = _constants(value, variable.aval)
+        known[variable] = _constants(emit, value, variable.aval)
 
     def read(atom: Any) -> Operand:
-        return _constants(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
+        return _constants(emit, atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
 
     for equation in _needed(jaxpr):
         try:
@@ -65,7 +64,7 @@ def evaluate(emit: Emitter, closed: ClosedJaxpr, arguments: Sequence[Operand]) -
         except UnsupportedError as error:
             if str(error).startswith("`"):  # an inner equation has named itself
                 raise
-            raise UnsupportedError(f"`{equation.primitive.name}` with {error}") from None
+            raise type(error)(f"`{equation.primitive.name}` with {error}") from None
         known.update(zip(equation.outvars, results, strict=True))
     return [loaded(read(atom)) for atom in jaxpr.outvars]
 
@@ -85,7 +84,7 @@ def _apply(emit: Emitter, equation: JaxprEqn, operands: list[Operand]) -> list[V
         raise UnsupportedError(f"`{name}`")
     lower, signature, takes_memory = RULES[name]
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
-    check_size(sum(math.prod(aval.shape) for aval in outputs))
+    emit.check_size(sum(math.prod(aval.shape) for aval in outputs))
     dtypes = [element_type(aval) for aval in outputs]
     if not equation.effects and all(0 in aval.shape for aval in outputs):
         return [np.empty(aval.shape, object) for aval in outputs]
@@ -115,8 +114,8 @@ def _needed(jaxpr: Any) -> list[JaxprEqn]:
     return needed[::-1]
 
 
-def _constants(array: Any, aval: Any) -> Values:
-    check_size(math.prod(aval.shape))
+def _constants(emit: Emitter, array: Any, aval: Any) -> Values:
+    emit.check_size(math.prod(aval.shape))
     dtype = element_type(aval)
     if dtype != aval.dtype:
         words = np.asarray(jax.random.key_data(array), np.uint64)

@@ -1,6 +1,7 @@
 """A compiled jaxpr: the loop over tiles of lanes, and the call from NumPy."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +14,17 @@ from tts_jax.fusion.interpreter import element_type, evaluate
 from tts_jax.fusion.memory import Memory
 from tts_jax.fusion.rules.control import repeat
 
-MAX_WIDTH = 32
+MAX_WIDTH = 64
+# Compile time grows faster than the function does: at this size it is over half a minute.
+MAX_INSTRUCTIONS = 200_000
+# What the calling thread must have. An instruction adds two slots at most, of up to 16 doubles.
+STACK_BYTES = 64 * 2**20
 
 # Entries 2i and 2i + 1 of %table are the address of array i and the bytes between its rows.
-# Stack probes make an overflow hit the guard page, and the vector width permits AVX-512.
+# The attributes keep spills within cache lines, make a stack overflow hit the guard page, and
+# permit AVX-512.
 _FUNCTION = """
-define void @kernel(ptr %table, i64 %rows, i64 %lanes) nounwind
+define void @kernel(ptr %table, i64 %rows, i64 %lanes) nounwind alignstack(64)
         "probe-stack"="inline-asm" "min-legal-vector-width"="512" {{
 {body}
 ret void
@@ -32,28 +38,32 @@ class Kernel:
 
     Every input and output has two leading axes, (rows, lanes). An input that is the same for
     all rows may have length 1 there. One that is not marked `varying` has a single lane.
-    Construction writes the LLVM text or raises `UnsupportedError`; `compile` does the slow part.
+    Construction writes the LLVM text or raises `UnsupportedError`; the first `bind` compiles it.
     """
 
-    def __init__(self, jaxpr: ClosedJaxpr, varying: Sequence[bool], width: int | None = None):
+    def __init__(
+        self,
+        jaxpr: ClosedJaxpr,
+        varying: Sequence[bool],
+        limit: int = MAX_INSTRUCTIONS,
+        width: int | None = None,
+    ):
         self._inputs = list(zip(jaxpr.in_avals, varying, strict=True))
         self._outputs: list[Any] = jaxpr.out_avals
-        emit = Emitter()
+        emit = Emitter(limit)
         self._emit_tiles(emit, jaxpr)
-        self.size = len(emit.lines)
-        self.width = width or _width_for(self.size)
-        body = "\n".join([line for line, _ in emit.stack] + emit.lines)
+        self.width = width or _width_for(len(emit.lines))
+        body = "\n".join(emit.stack + emit.lines)
         self._text = _FUNCTION.format(body=body).replace(WIDTH, str(self.width))
         self._function: Any = None
-
-    def compile(self) -> None:
-        if self._function is None:
-            types = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
-            self._function = native.compile_function(self._text, "kernel", *types)
+        self._compiling = threading.Lock()
 
     def bind(self, grid: tuple[int, int], *fixed: Any) -> Callable[..., list[np.ndarray]]:
         """Lay out the leading inputs once, and return a function of the others."""
-        self.compile()
+        with self._compiling:
+            if self._function is None:
+                types = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+                self._function = native.compile_function(self._text, "kernel", *types)
         rows, lanes = grid
         padded = max(lanes, self.width)
         bound = [
@@ -93,8 +103,8 @@ class Kernel:
 
 def _width_for(size: int) -> int:
     """Choose the lanes: a short function needs several registers per value to hide latency."""
-    registers = 4 if size < 6_000 else 2 if size < 15_000 else 1
-    return min(MAX_WIDTH, registers * native.doubles_per_register())
+    registers = 8 if size < 2_000 else 4 if size < 4_000 else 2
+    return registers * native.doubles_per_register()
 
 
 def _locate(emit: Emitter, i: int, aval: Any, varying: bool, row: Value, lane: Value) -> Memory:

@@ -11,17 +11,12 @@ from tts_jax.fusion.emitter import (
     INDEX,
     WIDTH,
     Emitter,
-    UnsupportedError,
     Value,
     Values,
-    check_size,
     constant,
     each,
     llvm_type,
 )
-
-# Per lane. Threads have small stacks, and an overflow would crash the process.
-MAX_STACK_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -46,9 +41,7 @@ class Memory:
         lanes = Value(WIDTH, INDEX) if varying else None
         memory = cls(emit, "%" + emit.new_name(), shape, dtype, lanes)
         slots = f"[{memory.size} x {llvm_type(memory._stored, varying)}]"
-        emit.stack.append((f"{memory.pointer} = alloca {slots}", memory.size * dtype.itemsize))
-        if sum(size for _, size in emit.stack) > MAX_STACK_BYTES:
-            raise UnsupportedError(f"arrays that need over {MAX_STACK_BYTES:,} bytes of stack")
+        emit.stack.append(f"{memory.pointer} = alloca {slots}")
         return memory
 
     @classmethod
@@ -68,7 +61,7 @@ class Memory:
         return self.lanes is not None
 
     def load(self) -> Values:
-        check_size(self.size)
+        self.emit.check_size(self.size)
         return each(lambda i: self.read(constant(i, INDEX)), np.arange(self.size)).reshape(
             self.shape
         )
@@ -87,7 +80,8 @@ class Memory:
         return self.emit.convert(Value(self.emit.assign(text), self._stored, varying), self.dtype)
 
     def write(self, offset: Value, value: Value) -> None:
-        assert value.dtype == self.dtype and (self.varying or not (value.varying or offset.varying))
+        assert value.dtype == self.dtype
+        assert self.varying or not (value.varying or offset.varying)
         value = self.emit.convert(value, self._stored)
         value, address = self.emit.spread(value) if self.varying else value, self._address(offset)
         if offset.varying:

@@ -47,4 +47,6 @@ def compile_function(text: str, name: str, *argument_types: Any) -> Any:
 
 @functools.cache
 def _jit() -> Any:
-    return llvm.create_lljit_compiler()
+    # JITLink keeps code and constants together. The default linker maps them separately, and
+    # aborts the process if they land over 2 GB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)

@@ -21,8 +21,8 @@ def system_matrices(system: Any) -> tuple[Any, Any]:
         )
     if not system.dt:  # SciPy marks continuous time by None; python-control by 0, or None if open
         raise ValueError(
-            f"the system is continuous-time, or does not say (dt={system.dt}); LQR needs a discrete "
-            "one: use control.c2d(system, dt) or system.to_discrete(dt)"
+            f"the system is continuous-time, or does not say (dt={system.dt}); LQR needs a "
+            "discrete one: use control.c2d(system, dt) or system.to_discrete(dt)"
         )
     return system.A, system.B
 

@@ -20,7 +20,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax import Array
 from jax.scipy.linalg import block_diag
 from jax.typing import ArrayLike
@@ -30,7 +29,7 @@ from tts_jax._arguments import is_definite, magnitude, one_of, symmetric_matrix
 from tts_jax._precision import exact
 from tts_jax.problems import linear_system
 from tts_jax.problems.base import TwoTimeScaleProblem
-from tts_jax.problems.lyapunov import is_stable, solve_lyapunov
+from tts_jax.problems.lyapunov import is_stable, solve_lyapunov, solve_lyapunov_on_host
 
 Transition = tuple[Array, Array]
 
@@ -105,7 +104,7 @@ class LQR(TwoTimeScaleProblem):
         self.optimum, self._optimal_cost_matrix = linear_system.solve_riccati(A, B, self.Q, self.R)
         self.initial_gain = K = linear_system.stabilising_gain(initial_gain, A, B)
 
-        covariance = scipy.linalg.solve_discrete_lyapunov(A - B @ K, self._total_noise())
+        covariance = solve_lyapunov_on_host(A - B @ K, self._total_noise())
         if not is_definite(covariance):
             raise ValueError(
                 "noise_cov and the inputs leave a direction of the state unexcited, so its gain "
@@ -143,19 +142,20 @@ class LQR(TwoTimeScaleProblem):
         return Critic(omega.average_cost - cost, -jnp.outer(delta * z, z), whitening)
 
     def update_omega(self, theta: Array, omega: Critic, x: Transition, beta: Any) -> Critic:
-        if self.critic == "plain":
-            return super().update_omega(theta, omega, x, beta)
         z, W = x[0], omega.whitener
         cost, delta = self._temporal_difference(omega, x)
         v = z if W is None else W @ z
         length = z @ v
+
+        def damped(curvature: Any) -> Any:
+            return beta if self.critic == "plain" else beta / (1 + beta * curvature)
+
         if W is not None:
             # Sherman-Morrison for Ẑ ← (Ẑ + β zzᵀ)/(1 + β), which is definite for every β.
-            # The update amplifies any asymmetry, so rounding must not be allowed to leave one.
-            W = _mirror((1 + beta) * (W - jnp.outer(beta / (1 + beta * length) * v, v)))
+            W = _mirror((1 + beta) * (W - jnp.outer(damped(length) * v, v)))
         return Critic(
-            omega.average_cost + beta / (1 + beta) * (cost - omega.average_cost),
-            omega.q_matrix + jnp.outer(beta * delta / (1 + beta * length**2) * v, v),
+            omega.average_cost + damped(1) * (cost - omega.average_cost),
+            _mirror(omega.q_matrix + jnp.outer(damped(length**2) * delta * v, v)),
             W,
         )
 
@@ -278,7 +278,11 @@ class LQR(TwoTimeScaleProblem):
 
 
 def _mirror(matrix: Array) -> Array:
-    """Copy the lower triangle onto the upper."""
+    """Copy the lower triangle onto the upper.
+
+    That halves the work of an update, and Sherman-Morrison needs it: it would amplify the
+    asymmetry that rounding leaves by a factor of 1 + β at every step.
+    """
     return jnp.where(jnp.tri(len(matrix), dtype=bool), matrix, matrix.T)
 
 

@@ -65,5 +65,6 @@ def _merge(pieces: list[tuple[np.ndarray, np.ndarray]], shape: tuple[int, ...]) 
     if sum(x.size for x in arrays) < merged.size:
         merged = np.full(merged.shape, np.nan, np.result_type(merged, float))
     for (positions, _), array in zip(pieces, arrays, strict=True):
-        merged[(positions, *map(slice, array.shape[1:]))] = array
+        corner: Any = (positions, *map(slice, array.shape[1:]))
+        merged[corner] = array
     return merged.reshape(shape + sizes[1:])

@@ -6,7 +6,7 @@ Every label is drawn with `parse_math=False`, so that users' names stay text.
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -17,9 +17,15 @@ from matplotlib.colors import LogNorm, Normalize
 from tts_jax.results.summary import label
 
 MAX_LEGEND_ENTRIES = 12
-# One setting on its way to diverging would flatten all the others, so a scale that spans more
-# decades than this is cut off at the top.
-MAX_DECADES = 12
+# A setting on its way to diverging would flatten all the others. One whose mean has grown by
+# this factor runs off the top of the scale.
+RUNAWAY = 100
+
+
+class Scale(NamedTuple):
+    log: bool
+    low: float
+    high: float
 
 
 def curves(ax: Axes, band: xr.Dataset, name: str, slopes: Sequence[float], reference: Any) -> None:
@@ -28,38 +34,39 @@ def curves(ax: Axes, band: xr.Dataset, name: str, slopes: Sequence[float], refer
     if not band.sizes["step"]:
         raise ValueError("only step 0 was recorded, so there is no curve; lengthen record")
     ax.set_xscale("log")
-    lines = _lines(ax, band, "step", band["step"].values, name)
+    lines = _lines(ax, band, "step", band["step"].values, name, _scale(band, slice(None)))
     for slope in slopes:
         lines += _guide(ax, band, slope)
     references = reference if isinstance(reference, Mapping) else {"reference": reference}
     for text, curve in references.items():
         if curve is not None:
-            lines += ax.plot(*_points(curve, band["step"].values), "k:", label=str(text))
+            x, y = _points(curve, band["step"].values)
+            lines += ax.plot(x, y, "k:", label=str(text))
+            _show(ax, np.asarray(y)[-1:])
     _finish(ax, lines, "step", name, band)
 
 
 def sensitivity(ax: Axes, band: xr.Dataset, name: str) -> None:
     """Draw the last mean against the longest axis, with a line for each value of the others."""
-    band = band.isel(step=-1)
+    band, scale = band.isel(step=-1), _scale(band, slice(-1, None))
     axes = [str(axis) for axis in band["mean"].dims]
     along = max(axes, key=lambda axis: (_is_numeric(band[axis]), band.sizes[axis]))
     if _is_numeric(band[along]):
         band = band.sortby(along)
         x = band[along].values
         ax.set_xscale("log" if x[0] > 0 and x[-1] >= 20 * x[0] else "linear")
-        lines = _lines(ax, band, along, x, name, marker=".")
+        lines = _lines(ax, band, along, x, name, scale, marker=".")
     else:
-        lines = _lines(ax, band, along, _ticks(ax.xaxis, band[along]), name, marker="o")
+        lines = _lines(ax, band, along, _ticks(ax.xaxis, band[along]), name, scale, marker="o")
     _finish(ax, lines, along, f"{name} at step {band['step'].item():,}", band)
 
 
 def heatmap(ax: Axes, band: xr.Dataset, name: str) -> None:
     """Colour the last mean over two axes. A cross marks a setting that lost runs."""
-    band = band.isel(step=-1)
+    band, (log, low, high) = band.isel(step=-1), _scale(band, slice(-1, None))
     across, up = map(str, band["mean"].dims)
     band = band.sortby([axis for axis in (across, up) if _is_numeric(band[axis])])
     mean = np.ma.masked_invalid(band["mean"].values.T)
-    log, low, high = _scale(mean.compressed())
     colours = mpl.colormaps["viridis"].with_extremes(bad="0.85")
     norm = (LogNorm if log else Normalize)(low, high)
     cells = _ticks(ax.xaxis, band[across]), _ticks(ax.yaxis, band[up])
@@ -71,38 +78,41 @@ def heatmap(ax: Axes, band: xr.Dataset, name: str) -> None:
 
 
 def _lines(
-    ax: Axes, band: xr.Dataset, along: str, x: Any, name: str, marker: str = ""
+    ax: Axes, band: xr.Dataset, along: str, x: Any, name: str, scale: Scale, marker: str = ""
 ) -> list[Any]:
     others = [axis for axis in band["mean"].dims if axis != along]
     points = list(np.ndindex(*(band.sizes[axis] for axis in others)))
-    mean = band["mean"].values
-    log, low, high = _scale(mean[np.isfinite(mean)])
-    ax.set_yscale("log" if log else "linear")
+    if scale.log:
+        if not ax.lines or ax.get_yscale() != "log":
+            ax.set(yscale="log", ylim=(scale.low / 2, scale.high * 2))
+        _show(ax, np.array([scale.low, scale.high]))
     lines = []
     for i, point in enumerate(points):
         one = band.isel(dict(zip(others, point, strict=True)))
         text = ", ".join(f"{axis} = {label(one[axis].item())}" for axis in others) or name
         if one["lost"].ndim == 0 and one["lost"] > 0:
             text += f" ({100 * one['lost'].item():.3g}% lost)"
-        colour = mpl.colormaps["viridis"](0.9 * i / len(points)) if len(points) > 10 else None
-        y, lower, upper = (
-            _drawable(one[column].values, log, high) for column in ("mean", "low", "high")
-        )
+        colour: Any = mpl.colormaps["viridis"](0.9 * i / len(points)) if len(points) > 10 else None
+        y, low, high = (_drawable(one[column].values, scale) for column in ("mean", "low", "high"))
         (line,) = ax.plot(x, y, marker=marker, color=colour, label=text)
-        lower = np.where(one["low"] <= 0, low / 10, lower) if log else lower
-        ax.fill_between(
-            x, lower, upper, where=np.isfinite(y), color=line.get_color(), alpha=0.2, lw=0
-        )
+        colour = line.get_color()
+        # A log scale has no place for a band that reaches 0, so that one mirrors its upper half.
+        low = np.where(np.isnan(low), y * (y / high), low) if scale.log else low
+        ax.fill_between(x, low, high, where=y <= scale.high, color=colour, alpha=0.2, lw=0)
         if one["lost"].ndim:  # along the top edge, a row for each line
             lost = np.asarray(x)[one["lost"].values > 0]
             row = np.full(len(lost), 0.98 - 0.025 * (i % 8))
-            ax.plot(
-                lost, row, "x", color=line.get_color(), ms=5, transform=ax.get_xaxis_transform()
-            )
+            ax.plot(lost, row, "x", color=colour, ms=5, transform=ax.get_xaxis_transform())
         lines.append(line)
-    if log:
-        ax.set_ylim(low / 2, high * 2)
     return lines[:: math.ceil(len(lines) / MAX_LEGEND_ENTRIES)]
+
+
+def _show(ax: Axes, values: np.ndarray) -> None:
+    """Widen a log scale to take in some values."""
+    if ax.get_yscale() == "log":
+        values = values[np.isfinite(values) & (values > 0)]
+        limits = (*ax.get_ylim(), *values / 2, *values * 2)
+        ax.set_ylim(min(limits), max(limits))
 
 
 def _guide(ax: Axes, band: xr.Dataset, slope: float) -> list[Any]:
@@ -134,22 +144,24 @@ def _points(curve: Any, steps: np.ndarray) -> tuple[Any, Any]:
     )
 
 
-def _scale(finite: np.ndarray) -> tuple[bool, float, float]:
-    """Return whether to use a log scale, and the range to show."""
-    positive = finite[finite > 0]
-    if (finite < 0).any() or not positive.size:
-        return False, *((finite.min(), finite.max()) if finite.size else (0, 1))
-    low, high = positive.min(), positive.max()
-    if np.log10(high) - np.log10(low) > MAX_DECADES:
-        ceiling = 100 * max(np.quantile(positive, 0.25), 10.0 ** (np.log10(low) + MAX_DECADES / 2))
-        high = positive[positive <= max(ceiling, positive[0])].max()
-    return True, low, high
+def _scale(band: xr.Dataset, steps: slice) -> Scale:
+    """Choose the scale for the means at some of the steps."""
+    curves = np.ma.masked_invalid(band["mean"].values.reshape(-1, band.sizes["step"]))
+    shown = curves[:, steps].compressed()
+    if (shown < 0).any() or not shown.any():
+        return Scale(False, *((shown.min(), shown.max()) if shown.size else (0, 1)))
+    curves = np.ma.masked_equal(curves, 0)
+    starts = np.take_along_axis(curves, np.ma.getmaskarray(curves).argmin(1)[:, None], 1)
+    grown = (curves / RUNAWAY > starts).filled(True)
+    modest = np.ma.masked_where(grown & grown[:, -1:], curves)[:, steps]
+    values = modest.compressed() if modest[:, -1].count() else curves[:, steps].compressed()
+    return Scale(True, min(values.min(), 1e99), min(values.max(), 1e100))
 
 
-def _drawable(y: np.ndarray, log: bool, high: float) -> np.ndarray:
+def _drawable(y: np.ndarray, scale: Scale) -> np.ndarray:
     """Leave gaps for what the scale cannot place, and cap what would overflow it."""
-    y = np.where(np.isfinite(y) & ((y > 0) | (not log)), y, np.nan)
-    return np.minimum(y, min(high, 1e280) * 1e20) if log else y
+    y = np.where(np.isfinite(y) & ((y > 0) | (not scale.log)), y, np.nan)
+    return np.minimum(y, scale.high * 1e20) if scale.log else y
 
 
 def _is_numeric(axis: xr.DataArray) -> bool:
@@ -159,7 +171,7 @@ def _is_numeric(axis: xr.DataArray) -> bool:
 def _ticks(axis: Any, values: xr.DataArray) -> np.ndarray:
     """Put the values at 0, 1, 2, … and return those places."""
     places, texts = np.arange(len(values)), [label(value) for value in values.values.tolist()]
-    every = math.ceil(len(values) / 7) if _is_numeric(values) else 1
+    every = math.ceil(len(values) / 6) if _is_numeric(values) else 1
     axis.set_ticks(places[::every], texts[::every], parse_math=False)
     return places
 

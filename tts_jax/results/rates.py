@@ -74,7 +74,7 @@ class Design:
         if len(steps[between(0, np.inf)]) < 2:
             raise ValueError("a rate needs two recorded steps after the start; lengthen record")
         if window is None:
-            low = min(steps[-1] / 10, steps[-2])
+            low = min(steps[-1] / 10.1, steps[-2])  # the slack is for steps that were rounded
             fitted = between(low, steps[-1])
             return cls(steps, log_power, fitted, between(low / 10, steps[fitted][0]), fitted)
         ends = real_array("window", window)

@@ -74,7 +74,7 @@ def _write_group(path: Path, data: xr.Dataset, **options: Any) -> None:
     # netCDF forbids some characters in names, such as the slash in "loss/train".
     data = _renamed(data, lambda name: urllib.parse.quote(name, safe=" ").replace(".", "%2E"))
     checksums = {name: {"fletcher32": True} for name in data.data_vars if data[name].size}
-    data.to_netcdf(path, engine="h5netcdf", encoding=checksums, auto_complex=True, **options)
+    data.to_netcdf(path, engine="h5netcdf", encoding=checksums, **options)
 
 
 def _read_group(path: Path, group: str | None) -> xr.Dataset:

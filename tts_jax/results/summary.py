@@ -54,6 +54,6 @@ def as_html(lines: list[tuple[str, str]]) -> str:
 
 
 def _name(algorithm: dict[str, Any]) -> str:
-    problem = algorithm.get("problem")
+    problem: Any = algorithm.get("problem")
     named = isinstance(problem, dict) and "class" in problem
     return algorithm["class"] + (f" on {problem['class']}" if named else "")

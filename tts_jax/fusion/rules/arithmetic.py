@@ -47,8 +47,7 @@ elementwise("convert_element_type")(lambda emit, x, *, new_dtype: emit.convert(x
 
 @elementwise("mul")
 def _mul(emit: Emitter, x: Value, y: Value, *, out_dtype: np.dtype | None = None) -> Value:
-    dtype = out_dtype or x.dtype
-    return emit.op("mul", emit.convert(x, dtype), emit.convert(y, dtype))
+    return emit.op("mul", *(emit.convert(z, out_dtype or z.dtype) for z in (x, y)))
 
 
 @elementwise("bitcast_convert_type")

@@ -113,10 +113,10 @@ def _erf_inv(x: Array) -> Array:
     w = -jnp.log((1 - x) * (1 + x))
 
     def tails() -> Array:
-        ratio = _interpolate(lambda root: _erf_inv_ratio(root**2), jnp.sqrt(w), 2.5, 6.01, 36)
+        ratio = _approximate(lambda root: _erf_inv_ratio(root**2), jnp.sqrt(w), 2.5, 6.01, 28)
         return jnp.where(w == jnp.inf, w, ratio)
 
-    return x * lax.cond(w > 6.25, tails, lambda: _interpolate(_erf_inv_ratio, w, 0.0, 6.25, 21))
+    return x * lax.cond(w > 6.25, tails, lambda: _approximate(_erf_inv_ratio, w, 0.0, 6.25, 21))
 
 
 def _erf_inv_ratio(w: np.ndarray) -> np.ndarray:
@@ -126,10 +126,11 @@ def _erf_inv_ratio(w: np.ndarray) -> np.ndarray:
     return np.where(w < 1, special.erfinv(x), special.erfcinv(np.exp(-w) / (1 + x))) / x
 
 
-def _interpolate(
+def _approximate(
     exact: Callable[[np.ndarray], np.ndarray], x: Array, low: float, high: float, degree: int
 ) -> Array:
-    """Evaluate at x the Chebyshev interpolant of a NumPy function."""
+    """Evaluate at x a polynomial fitted to a NumPy function at Chebyshev nodes."""
     middle, radius = (high + low) / 2, (high - low) / 2
-    series = Chebyshev.interpolate(lambda t: exact(middle + radius * t), degree)
+    nodes = np.cos(np.linspace(0, np.pi, 402)[1:-1])
+    series = Chebyshev.fit(nodes, exact(middle + radius * nodes), degree, domain=[-1, 1])
     return polynomial((x - middle) * (1 / radius), series.convert(kind=Polynomial).coef.tolist())

@@ -20,7 +20,8 @@ PARITY = 0x1BD11BDA
 def threefry(emit: Emitter, key: Value, counter: Value) -> Value:
     """Encrypt one block: Threefry-2x32-20 (Salmon, Moraes, Dror and Shaw, 2011)."""
     op = emit.op
-    k0, k1 = _words(emit, key)
+    # Always in vectors: LLVM's loop optimiser takes seconds over scalar rounds on a loop counter.
+    k0, k1 = _words(emit, emit.spread(key))
     schedule = k0, k1, op("xor", op("xor", k0, k1), PARITY)
     x0, x1 = map(functools.partial(op, "add"), _words(emit, counter), schedule)
     for i in range(1, 6):

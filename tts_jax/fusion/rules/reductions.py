@@ -80,8 +80,6 @@ def _dot(
 
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     x, y = arrange(x, x_summed, x_batch), arrange(y, y_summed, y_batch)
-    if x.flat[0].dtype != y.flat[0].dtype:
-        raise UnsupportedError("operands of different types")
     batch, length = math.prod(x.shape[: len(x_batch)]), x.shape[-1]
     pairs = x.reshape(batch, -1, 1, length), y.reshape(batch, 1, -1, length)
     sums = _fold(emit, "add", each(functools.partial(emit.op, "mul"), *pairs))

@@ -1,0 +1,68 @@
+"""What the engine reads from a jaxpr without running it."""
+
+import hashlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from tts_jax.engine.groups import to_plain
+
+
+def nested(closed: Any) -> Iterator[Any]:
+    """Yield a jaxpr and all those inside it."""
+    yield closed
+    for equation in closed.eqns:
+        for parameter in equation.params.values():
+            for inner in parameter if isinstance(parameter, tuple) else [parameter]:
+                if isinstance(inner, ClosedJaxpr | Jaxpr):
+                    yield from nested(inner)
+
+
+def equations(closed: Any) -> Iterator[Any]:
+    return (equation for inner in nested(closed) for equation in inner.eqns)
+
+
+def largest_array(closed: Any) -> int:
+    """Return the most entries in any value that a jaxpr computes."""
+    sizes = (getattr(x.aval, "size", 1) for equation in equations(closed) for x in equation.outvars)
+    return max(sizes, default=1)
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Return a key that is equal for jaxprs, or parameters of theirs, that compute the same."""
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        jaxpr = getattr(value, "jaxpr", value)
+        numbers: dict[Any, int] = {}
+
+        def name(atom: Any) -> Hashable:
+            if isinstance(atom, Literal):
+                return atom.aval, _digest(atom.val)
+            return atom.aval, numbers.setdefault(atom, len(numbers))
+
+        return (
+            tuple(map(_digest, getattr(value, "consts", ()))),
+            tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
+            tuple(
+                (e.primitive, _parameters(e), *map(name, [*e.invars, *e.outvars]))
+                for e in jaxpr.eqns
+            ),
+            tuple(map(name, jaxpr.outvars)),
+        )
+    if type(value) in (tuple, list) or hasattr(value, "_fields"):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, float | np.generic):
+        return repr(value)  # so that NaN equals NaN, and -0.0 is not 0.0
+    return value if isinstance(value, Hashable) else object()
+
+
+def _parameters(equation: Any) -> Hashable:
+    if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        # The derivative rules are new objects at each trace, and are never used.
+        return fingerprint(equation.params["call_jaxpr"])
+    return fingerprint(sorted(equation.params.items()))
+
+
+def _digest(array: Any) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(to_plain(array)).data).digest()
