@@ -1,0 +1,105 @@
+import itertools
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import tts_jax as tts
+from tests.problems import BACKENDS, CRITICS, paper_sgd, rotation_lsa
+from tts_jax.engine import blocks, study
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("sizes", "seeds"), [(3, 67), (35, 2), (4, 1)])
+def test_each_setting_equals_its_own_run(backend, sizes, seeds):
+    axes = {"step_size": np.geomspace(1e-4, 1e-2, sizes), "noise": [0, 2, 5]}
+    grid = tts.sweep(rotation_lsa, axes, steps=200, seeds=seeds, backend=backend)
+    assert grid.data["error"].dims == ("step_size", "noise", "seed", "step")
+    assert grid.final["average"].shape == (sizes, 3, seeds, 2)
+    for step_size, noise in itertools.product(axes["step_size"][[0, 1, -1]], axes["noise"]):
+        alone = tts.run(rotation_lsa(step_size, noise), steps=200, seeds=seeds, backend=backend)
+        part = grid.sel(step_size=step_size, noise=noise)
+        xr.testing.assert_allclose(
+            part.data.reset_coords(drop=True), alone.data, rtol=1e-10, atol=0
+        )
+        np.testing.assert_allclose(part.final["theta"], alone.final["theta"], rtol=1e-10)
+
+
+@pytest.mark.parametrize(("cores", "budget"), [(1, 2**22), (3, 2**22), (7, 1), (64, 30_000)])
+@pytest.mark.parametrize(("sizes", "seeds"), [(5, 150), (131, 3)])
+def test_blocks_cover_every_run_once(monkeypatch, cores, budget, sizes, seeds):
+    def grid():
+        axes = {"step_size": np.linspace(1e-3, 1e-2, sizes)}
+        return tts.sweep(rotation_lsa, axes, steps=20, seeds=seeds)
+
+    expected = grid()
+    monkeypatch.setattr(study.joblib, "cpu_count", lambda: cores)
+    monkeypatch.setitem(blocks.BLOCK_BYTES, "fused", budget)
+    actual = grid()
+    xr.testing.assert_identical(actual.data, expected.data)
+    np.testing.assert_array_equal(actual.final["theta"], expected.final["theta"])
+
+
+def test_settings_of_different_structure():
+    axes = {"scale": [1, 2], "critic": CRITICS}
+    grid = tts.sweep(paper_sgd, axes, steps=100, seeds=3)
+    for critic in CRITICS:
+        alone = tts.run(paper_sgd(critic, 2), steps=100, seeds=3)
+        np.testing.assert_allclose(grid.data["gap"].sel(critic=critic, scale=2), alone.data["gap"])
+    missing = np.isnan(grid.final["omega"].whitener).any((0, 2, 3, 4))
+    assert missing.tolist() == [True, True, False]
+
+
+def test_different_algorithms_leave_nan_where_one_lacks_something():
+    methods = {"method": {"linear": rotation_lsa(), "control": paper_sgd()}}
+    grid = tts.sweep(lambda method: method, methods, steps=100, seeds=3)
+    assert grid.data["gap"].sel({"method": "linear"}).isnull().all()
+    assert grid.data["error"].notnull().all()
+    assert grid.best("gap") == {"method": "control"}
+    linear = tts.run(rotation_lsa(), steps=100, seeds=3).final["theta"]
+    np.testing.assert_array_equal(grid.final["theta"][0, :, :, 0], linear)
+    assert np.isnan(grid.final["theta"][0, :, :, 1:]).all()
+
+
+def test_axes_of_any_values():
+    def build(A, initial, step_size):
+        return tts.LSA(tts.GaussianLinear(A, [1, 1]), step_size, initial=initial)
+
+    axes = {
+        "A": [np.eye(2), 2 * np.eye(2)],
+        "initial": [None, (3, 3)],
+        "step_size": [0.5, tts.PowerLaw(1, 1)],
+    }
+    grid = tts.sweep(build, axes, steps=60, seeds=1)
+    labels = [grid.data[name].values.tolist() for name in axes]
+    assert labels == [[0, 1], ["None", "(3, 3)"], ["0.5", "PowerLaw(1.0, 1.0, offset=1.0)"]]
+    np.testing.assert_allclose(grid.final["theta"][1], 0.5)
+
+
+def test_build_may_reuse_its_array():
+    class Target(tts.LinearProblem):
+        optimum: np.ndarray
+
+        def init_sample(self, key):
+            return None
+
+        def next_sample(self, key, x):
+            return None
+
+        def direction(self, theta, x):
+            return self.optimum - theta
+
+    buffer = np.zeros(1)
+
+    def build(value):
+        buffer[:] = value
+        return tts.LSA(Target(buffer), 1)
+
+    grid = tts.sweep(build, {"value": [1, 2, 2.5]}, steps=1, seeds=1)
+    assert grid.final["theta"].ravel().tolist() == [1, 2, 2.5]
+
+
+def test_a_bad_setting_is_named():
+    with pytest.raises(ValueError, match="matrix_noise is -1") as caught:
+        tts.sweep(rotation_lsa, {"noise": [1, -1]}, steps=10, seeds=1)
+    assert caught.value.__notes__ == ["at the setting {'noise': -1}"]
