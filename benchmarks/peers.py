@@ -1,0 +1,142 @@
+"""What a user would run instead of tts_jax, in float64: nanoseconds per step of one run.
+
+The workloads are "lsa" (features) and "lqr" (states, actions). None records a metric.
+"""
+
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numba
+import numpy as np
+
+RUNS, STEPS = 2048, 500
+FAST = (np.arange(STEPS) + 100.0) ** (-2 / 3)
+SLOW = 1 / (np.arange(STEPS) + 100.0)
+
+
+def _nanoseconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        jax.block_until_ready(work())
+        times.append(time.perf_counter() - start)
+    return min(times) / (RUNS * STEPS) * 1e9
+
+
+def _tables(workload: str, states: int, actions: int, features: int) -> tuple[np.ndarray, ...]:
+    rng = np.random.default_rng(0)
+    if workload == "lsa":
+        matrix = np.eye(features) + 0.1 * rng.normal(size=(features, features))
+        return matrix, matrix.sum(1)
+    drift = 0.5 * np.eye(states) + 0.01 * rng.normal(size=(states, states))
+    return (np.hstack([drift, 0.2 * rng.normal(size=(states, actions))]),)
+
+
+def c_loop(workload: str, states: int = 2, actions: int = 2, features: int = 2) -> float:
+    """Time loop.c, compiled for these sizes and this processor."""
+    sizes = {"NX": states, "NU": actions, "DL": features}
+    with tempfile.TemporaryDirectory() as folder:
+        program = f"{folder}/loop"
+        flags = ["-O3", "-march=native", "-ffast-math", *(f"-D{k}={v}" for k, v in sizes.items())]
+        source = Path(__file__).with_name("loop.c")
+        subprocess.run(["cc", *flags, source, "-o", program, "-lm"], check=True)
+        return float(subprocess.check_output([program, workload]).split()[0])
+
+
+def plain_jax(workload: str, states: int = 2, actions: int = 2, features: int = 2) -> float:
+    """Time jit(vmap(scan)) with jax.random, as the JAX tutorials write it."""
+    with jax.enable_x64(True):
+        tables = [jnp.array(t) for t in _tables(workload, states, actions, features)]
+
+        def lsa(state, key, alpha, beta):
+            (theta, total), (matrix, vector) = state, tables
+            theta += 0.005 * (vector - (matrix + 2 * jax.random.normal(key, matrix.shape)) @ theta)
+            return theta, total + theta
+
+        def lqr(state, key, alpha, beta):
+            gain, q, average, z = state
+            noise = 0.5 * jax.random.normal(key, z.shape)
+            x = tables[0] @ z + noise[:states]
+            y = jnp.concatenate([x, noise[states:] - gain @ x])
+            delta = z @ z - average + y @ q @ y - z @ q @ z
+            gain -= 0.01 * alpha * (q[states:, states:] @ gain - q[states:, :states])
+            beta *= 0.001
+            return gain, q + beta * delta * jnp.outer(z, z), average + beta * (z @ z - average), y
+
+        zeros, width = jnp.zeros, states + actions
+        step, start = {
+            "lsa": lambda: (lsa, (zeros(features), zeros(features))),
+            "lqr": lambda: (lqr, (zeros((actions, states)), jnp.eye(width), 0.0, zeros(width))),
+        }[workload]()
+
+        def one_run(key):
+            inputs = jax.random.split(key, STEPS), jnp.array(SLOW), jnp.array(FAST)
+            return jax.lax.scan(lambda state, x: (step(state, *x), None), start, inputs)[0]
+
+        all_runs, keys = jax.jit(jax.vmap(one_run)), jax.random.split(jax.random.key(0), RUNS)
+        return _nanoseconds(lambda: all_runs(keys))
+
+
+def numba_loop(workload: str, states: int = 2, actions: int = 2, features: int = 2) -> float:
+    """Time an allocation-free Numba loop that draws from a NumPy generator."""
+    width = states + actions
+
+    def lsa(rng, matrix, vector):
+        out, change = np.zeros((RUNS, 2, features)), np.zeros(features)
+        for run in range(RUNS):
+            theta, total = out[run, 0], out[run, 1]
+            for _ in range(STEPS):
+                for i in range(features):
+                    value = vector[i]
+                    for j in range(features):
+                        value -= (matrix[i, j] + 2 * rng.standard_normal()) * theta[j]
+                    change[i] = value
+                for i in range(features):
+                    theta[i] += 0.005 * change[i]
+                    total[i] += theta[i]
+        return out
+
+    def lqr(rng, dynamics):
+        out, change = np.zeros((RUNS, actions, states)), np.zeros((actions, states))
+        for run in range(RUNS):
+            gain, q, average, z, y = out[run], np.eye(width), 0.0, np.zeros(width), np.zeros(width)
+            for k in range(STEPS):
+                for i in range(states):
+                    value = 0.5 * rng.standard_normal()
+                    for j in range(width):
+                        value += dynamics[i, j] * z[j]
+                    y[i] = value
+                for i in range(actions):
+                    value = 0.5 * rng.standard_normal()
+                    for j in range(states):
+                        value -= gain[i, j] * y[j]
+                        entry = -q[states + i, j]
+                        for m in range(actions):
+                            entry += q[states + i, states + m] * gain[m, j]
+                        change[i, j] = entry
+                    y[states + i] = value
+                cost, delta, beta = 0.0, -average, 0.001 * FAST[k]
+                for i in range(width):
+                    cost += z[i] * z[i]
+                    for j in range(width):
+                        delta += q[i, j] * (y[i] * y[j] - z[i] * z[j])
+                for i in range(actions):
+                    for j in range(states):
+                        gain[i, j] -= 0.01 * SLOW[k] * change[i, j]
+                for i in range(width):
+                    for j in range(width):
+                        q[i, j] += beta * (delta + cost) * z[i] * z[j]
+                average += beta * (cost - average)
+                for i in range(width):
+                    z[i] = y[i]
+        return out
+
+    tables = _tables(workload, states, actions, features)
+    loop = {"lsa": lsa, "lqr": lqr}[workload]
+    compiled, rng = numba.njit(fastmath=True)(loop), np.random.default_rng(0)
+    return _nanoseconds(lambda: compiled(rng, *tables))

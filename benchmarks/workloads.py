@@ -1,0 +1,31 @@
+"""The peers' workloads as tts_jax algorithms, and a stopwatch."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+import tts_jax as tts
+
+
+def lsa(features: int = 2, step_size: float = 0.005) -> tts.LSA:
+    matrix = np.eye(features) + 0.1 * np.random.default_rng(0).normal(size=(features, features))
+    return tts.LSA(tts.GaussianLinear(matrix, matrix.sum(1), matrix_noise=2), step_size)
+
+
+def lqr(states: int = 3, actions: int = 2, critic: str = "plain") -> tts.TwoTimeScaleSGD:
+    rng = np.random.default_rng(0)
+    A = 0.5 * np.eye(states) + 0.01 * rng.normal(size=(states, states))
+    B = 0.2 * rng.normal(size=(states, actions))
+    problem = tts.LQR(A, B, Q=1, R=1, noise_cov=0.25, exploration=0.5, critic=critic)
+    return tts.TwoTimeScaleSGD(problem, tts.PowerLaw(0.01, 1, 100), tts.PowerLaw(0.001, 2 / 3, 100))
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """Return the shortest of some timings."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
