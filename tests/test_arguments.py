@@ -1,5 +1,7 @@
 """Bad input is refused before any work, by name. Good input is taken in any usual form."""
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,6 +12,10 @@ from tts_jax.engine import study
 
 SYSTEM = {"A": [[0.5, 0], [0, 0.5]], "B": [[1], [1]], "Q": np.eye(2), "R": [[1]]}
 refused = (ValueError, TypeError, MemoryError)
+
+
+def edited(where, value):
+    return eqx.tree_at(where, rotation_lsa(), value)
 
 
 @pytest.fixture
@@ -59,6 +65,8 @@ def test_lqr_refuses(change, message):
         (lambda: tts.GaussianLinear(np.ones((2, 2)), [1, 1]), r"A is singular \(rank 1 of 2\)"),
         (lambda: tts.GaussianLinear(1, 1, vector_noise=-2), "vector_noise is -2"),
         (lambda: rotation_lsa(-0.1), "step_size is -0.1; it must be positive"),
+        (lambda: rotation_lsa(lambda k: 1 / np.sqrt(k + 1)), "step_size cannot.*jnp.sqrt"),
+        (lambda: tts.catalog.paper_lqr().optimum.__iadd__(1), "read-only"),
         (lambda: rotation_lsa(np.nan), "step_size is nan"),
         (lambda: rotation_lsa("0.1"), "step_size must be a real number"),
         (lambda: rotation_lsa([0.1, 0.2]), "step_size has shape.*sweep"),
@@ -99,6 +107,15 @@ def test_constructors_refuse(make, message):
             "1,000,000 recorded steps would",
         ),
         ({"record": [0, 101]}, r"record\[1\] is 101.*0 to 100"),
+        ({"seeds": jax.random.key(0)}, "seeds is a JAX key"),
+        ({"seeds": jax.random.PRNGKey(42)}, "seeds is a JAX key"),
+        ({"record": np.geomspace(1, 100, 4)}, "so round it"),
+        ({"algorithm": edited(lambda a: a.problem.b, np.ones(2))}, "build a new GaussianLinear"),
+        ({"algorithm": edited(lambda a: a.step_size, -0.1)}, r"step_size\(0\) is -0.1"),
+        (
+            {"algorithm": edited(lambda a: a.initial, np.full(2, np.nan))},
+            "algorithm.initial holds NaN",
+        ),
         ({"record": 10}, "record is 10; it must list steps"),
         ({"metrics": ["eror"]}, "metrics: 'eror' is unknown.*did you mean 'error'.*last_error"),
         ({"metrics": []}, r"metrics is \[\]"),
@@ -145,6 +162,8 @@ def test_states_too_large_for_memory_are_refused():
         ("gradient", jnp.ones(2), r"gradient returns shape \(2,\); it must match theta, \(\)"),
         ("residual", {"a": 1.0}, "residual returns shape.*must match omega"),
         ("sample", (1.0, 1.0), "sample returns shape"),
+        ("init", (0.0, 0.0), "init must return three things"),
+        ("init", (jnp.tanh, 0.0, 0.0), "init must return arrays alone"),
         ("metrics", 1.0, "must return a dict"),
         ("metrics", {"x": jnp.ones(2)}, r"metrics\['x'\] is.*one real number"),
         ("metrics", {"step": 1.0}, "metrics has the key 'step'"),
@@ -168,6 +187,27 @@ def test_lists_integers_and_float32_are_accepted(form):
     assert result.data["seed"].values.tolist() == [4, 1]
     lqr = tts.LQR(form([[0, 1], [0, 0]]), form([0, 1]), form([[1, 2], [2, 4]]), form([1]))
     assert lqr.optimal_value == pytest.approx(6 + 2 * np.sqrt(5), rel=1e-12)
+
+
+@pytest.mark.usefixtures("_no_work")
+def test_draws_from_numpy_are_refused():
+    rng = np.random.default_rng(0)
+
+    class Frozen(Clock):
+        def sample(self, key, x, theta):
+            return rng.normal()
+
+    with pytest.raises(ValueError, match=r"Draw from `key` with jax\.random"):
+        tts.run(clock(Frozen()), steps=1, seeds=1)
+
+
+def test_a_start_that_loses_every_run_is_refused():
+    class Masked(Clock):
+        def init(self, key):
+            return -jnp.inf, 0, 0
+
+    with pytest.raises(ValueError, match="lost before its first step"):
+        tts.run(clock(Masked()), steps=10**12, seeds=200)
 
 
 def test_a_problem_keeps_its_own_copy():

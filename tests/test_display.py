@@ -85,3 +85,13 @@ def test_the_repr_shows_what_was_lost(grid):
     lost = int(grid.data["diverged"].sum())
     assert f"{lost} of 1,792" in repr(grid)
     assert "LSA on GaussianLinear" in grid._repr_html_()
+
+
+def test_a_curve_that_is_lost_early_keeps_the_whole_range():
+    ax = drawn(tts.run(rotation_lsa(1.0), steps=10**5, seeds=2).plot(label="large step"))
+    assert ax.get_xlim()[1] > 10**5
+    assert legend(ax) == ["large step (100% lost)"]
+
+
+def test_the_repr_of_an_algorithm_shows_its_numbers():
+    assert "0.005" in repr(rotation_lsa())

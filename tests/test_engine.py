@@ -83,7 +83,7 @@ class Counter(tts.Algorithm):
         return {"count": state[0], "word": jax.random.key_data(state[1])[0]}
 
     def iterates(self, state):
-        return {"count": state[0]}
+        return {"last step": state[0] - 1, "key": state[1]}
 
 
 @both_backends
@@ -97,7 +97,9 @@ def test_steps_past_two_to_the_32(backend, monkeypatch):
 
     monkeypatch.setattr(blocks, "_span", shortened)
     record = [6, 2**31 + 6, 2**32, 2**32 + 6, 2**33 + 6]
-    data = tts.run(Counter(), steps=record[-1], seeds=[9], record=record, backend=backend).data
+    result = tts.run(Counter(), steps=record[-1], seeds=[9], record=record, backend=backend)
+    data = result.data
+    assert result.final["last step"] == record[-1] - 1
     np.testing.assert_array_equal(data["count"][0], record)
     loop_key = jax.random.split(jax.random.key(9))[1]
     for step, word in zip(record, data["word"].values[0], strict=True):
@@ -124,13 +126,13 @@ class Fenced(Clock):
 @both_backends
 @pytest.mark.parametrize("record", [None, [0, 1000], range(1001)])
 def test_a_lost_run_stays_lost_whatever_is_recorded(backend, record):
-    for low, high, lost in [(3.0, 3.0, True), (700.0, 710.0, True), (705.0, 710.0, False)]:
+    # Checks fall on steps 3 and 704, and on none from 705 to 710.
+    for low, high, caught in [(3.0, 3.0, 3), (700.0, 710.0, 704), (705.0, 710.0, np.inf)]:
         algorithm = clock(Fenced(low, high))
         result = tts.run(algorithm, steps=1000, seeds=2, record=record, backend=backend)
         time, step = result.data["time"][0], result.data["step"]
-        assert result.data["diverged"].values.tolist() == [lost, lost]
-        outside = (step >= low) & (lost | (step <= high))
-        np.testing.assert_array_equal(time, np.where(outside, np.inf, step))
+        assert result.data["diverged"].values.tolist() == [caught < np.inf] * 2
+        np.testing.assert_array_equal(time, np.where(step >= caught, np.inf, step))
 
 
 def test_a_run_that_ends_outside_its_domain_is_lost():
@@ -249,17 +251,40 @@ def test_a_sweep_shares_the_kernel_of_a_run(compilations):
 
 
 @both_backends
-def test_a_changed_closure_is_never_stale(backend):
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: lambda: jax.lax.cond(True, f, f)])
+def test_a_changed_closure_is_never_stale(backend, wrap):
+    read = wrap(lambda: speed)
+
     class Closing(Clock):
         def gradient(self, theta, omega, x):
-            return -speed
+            return -read()
 
     algorithm = clock(Closing())
     for speed in (1.0, 2.0):
         assert tts.run(algorithm, steps=10, seeds=1, backend=backend).final["theta"] == 10 * speed
 
 
+def test_a_cached_program_does_not_see_later_changes_to_an_array():
+    class Summing(Clock):
+        def gradient(self, theta, omega, x):
+            return -jax.jit(lambda: jnp.sum(weights))()
+
+    weights = np.ones(3)
+    tts.run(clock(Summing()), steps=1, seeds=1, backend="scan")
+    weights *= 2
+    weights = np.ones(3)
+    assert tts.run(clock(Summing()), steps=1, seeds=9, backend="scan").final["theta"][0] == 3
+
+
 # What users put in their problems.
+
+
+def test_scan_takes_types_that_do_not_fuse():
+    class Coarse(Clock):
+        def gradient(self, theta, omega, x):
+            return (jnp.ones((), jnp.bfloat16) * -0.5).astype(float)
+
+    assert tts.run(clock(Coarse()), steps=4, seeds=1, backend="scan").final["theta"] == 2
 
 
 @both_backends

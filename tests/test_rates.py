@@ -67,13 +67,26 @@ def test_slow_steps_are_doubted(scale, note):
         rate = result.rate()
     assert note in repr(rate)
     assert not rate.reliable
+    with pytest.warns(tts.RateWarning):
+        assert result.rate(window=(rate.window[0], None)) == rate
+    assert "doubtful" in result.plot().lines[1].get_label()
     assert caught[0].filename == __file__
 
 
-def test_a_plateau_is_doubted():
-    result = tts.run(rotation_lsa(), steps=10**5, seeds=256)
-    with pytest.warns(tts.RateWarning, match="plateau"):
-        assert abs(result.rate("last_error").slope) < 0.05
+@pytest.mark.parametrize("seeds", [16, 64, 256])
+def test_a_plateau_is_doubted(seeds):
+    rng, doubted = np.random.default_rng(seeds), 0
+    for _ in range(50):
+        curves = rng.normal(size=(seeds, len(STEPS))) ** 2 + 1000.0 / STEPS**2
+        with warnings.catch_warnings(action="ignore"):
+            doubted += "plateau" in repr(result_from(curves, STEPS).rate())
+    assert doubted >= 47
+
+
+def test_a_mean_that_blows_up_is_called_so():
+    result = tts.run(tts.LSA(tts.GaussianLinear(-1, 1), 0.1), steps=1000, seeds=2)
+    with pytest.warns(tts.RateWarning, match="growing ever faster"):
+        result.rate()
 
 
 def test_heavy_tails_are_doubted():

@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 
 import h5py
@@ -107,3 +108,15 @@ def test_bad_files_are_named(result, tmp_path):
     result.data.to_netcdf(path, engine="h5netcdf")
     with pytest.raises(ValueError, match=r"not one that Result\.save wrote"):
         tts.load(path)
+
+
+def test_load_sees_a_new_file_while_the_old_one_is_open(result, tmp_path):
+    path = tmp_path / "run.nc"
+    tts.run(clock(), steps=1, seeds=1).save(path)
+    with xr.open_dataset(path, engine="h5netcdf"):
+        assert_round_trip(result, path)
+
+
+def test_final_states_can_be_sent_to_other_processes():
+    omega = mixed_sweep().final["omega"]
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(omega)).q_matrix, omega.q_matrix)

@@ -103,3 +103,14 @@ def test_a_bad_setting_is_named():
     with pytest.raises(ValueError, match="matrix_noise is -1") as caught:
         tts.sweep(rotation_lsa, {"noise": [1, -1]}, steps=10, seeds=1)
     assert caught.value.__notes__ == ["at the setting {'noise': -1}"]
+
+
+def test_selecting_settings():
+    axes = {"step_size": np.float32([0.01, 0.001])}
+    grid = tts.sweep(rotation_lsa, axes, steps=10, seeds=1)
+    np.testing.assert_array_equal(
+        grid.sel({"step_size": 0.001}).final["theta"], grid.final["theta"][1]
+    )
+    for missing in (0.5, slice(3, 2)):
+        with pytest.raises(KeyError, match=r"choose from \[0.01, 0.001\]"):
+            grid.sel(step_size=missing)

@@ -97,7 +97,8 @@ def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
     if type(value) is not int and (np.ndim(value) or np.asarray(value).dtype.kind not in "iuf"):
         raise TypeError(f"{name} is {value!r:.60}; it must be a whole number")
     if not (low <= value < math.inf and value == int(value) and int(value) <= high):
-        raise ValueError(f"{name} is {value}; it must be a whole number from {low} to {high}")
+        hint = ", so round it" if low <= value <= high else ""
+        raise ValueError(f"{name} is {value}; it must be a whole number from {low} to {high}{hint}")
     return int(value)
 
 

@@ -41,7 +41,19 @@ class PowerLaw(eqx.Module):
 
 def as_step_size(name: str, step_size: StepSize) -> StepSize:
     """Check a constructor's argument. Numbers become array leaves, which never recompile."""
-    return step_size if callable(step_size) else _number(name, step_size)
+    if not callable(step_size):
+        return _number(name, step_size)
+    if type(step_size) is not PowerLaw:
+        try:
+            shape = jax.eval_shape(lambda k: step_size_at(step_size, k), 0.0).shape
+        except jax.errors.JAXTypeError as error:
+            raise TypeError(
+                f"{name} cannot be compiled; write it with jax.numpy, such as jnp.sqrt for "
+                "np.sqrt and jnp.where for `if`"
+            ) from error
+        if shape:
+            raise ValueError(f"{name} returns shape {shape}; it must return one number")
+    return step_size
 
 
 def step_size_at(step_size: StepSize, k: ArrayLike) -> Array:
@@ -52,14 +64,16 @@ def step_size_at(step_size: StepSize, k: ArrayLike) -> Array:
 
 
 def check_step_size(name: str, step_size: StepSize, steps: np.ndarray) -> None:
-    """Refuse a user's schedule that is negative or not finite at any of these steps."""
-    if not callable(step_size) or type(step_size) is PowerLaw:
-        return
-    values = np.asarray(jax.vmap(lambda k: step_size_at(step_size, k))(steps))
-    if values.shape != steps.shape:
-        raise ValueError(f"{name} returns shape {values.shape[1:]}; it must return one number")
-    for k, value in zip(steps, values, strict=True):
-        magnitude(f"{name}({k})", value)
+    """Refuse a step size that is negative or not finite at any of these steps."""
+    if not callable(step_size):
+        values = np.asarray([step_size])
+    elif type(step_size) is PowerLaw:
+        with np.errstate(all="ignore"):
+            values = step_size(steps)
+    else:
+        values = np.asarray(jax.vmap(lambda k: step_size_at(step_size, k))(steps))
+    for i in np.flatnonzero(~((values >= 0) & (values < np.inf))):
+        magnitude(f"{name}({steps[i]})", values[i])
 
 
 def _number(name: str, value: ArrayLike, allow_zero: bool = True) -> ArrayLike:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from tests.fusion.compare import (
     FLOATS,
@@ -76,6 +77,19 @@ for name in (
 # XLA's own errors set these tolerances; test_functions.py holds ours to the exact values.
 for name in ("log1p", "sinh", "cosh", "erf_inv"):
     elementwise(name, [getattr(lax, name)], FLOATS, 1, ulps=256)
+elementwise("log2", [jnp.log2], FLOATS, 1, ulps=8)
+case(
+    "smooth",
+    lambda x: (jax.grad(jnp.tanh)(x[0]), jnp.polyval(x, x[0])),
+    lambda rng: [rng.uniform(0.1, 1, (LANES, 3))],
+    ulps=32,
+)
+case(
+    "many-lane-by-lane",
+    lambda x, n: (jnp.sin(x), jnp.arctan2(x, x[0]), x.astype("int32") // n, x.astype("uint8") % 3),
+    lambda rng: [draw(rng, "float64", (20,)), draw(rng, "int32")],
+    ulps=8,
+)
 elementwise("exp2", [lax.exp2], FLOATS, 1, ulps=512)
 elementwise(
     "convert",
@@ -250,6 +264,8 @@ CONTROL = {
     "platforms": lambda x, n: lax.platform_dependent(
         x, tpu=jnp.sort, cpu=jnp.abs, default=jnp.flip
     ),
+    "markers": lambda x, n: (checkpoint_name(x, "x"), jax.device_put(n)),
+    "grad-of-cond": lambda x, n: jax.grad(lambda y: lax.cond(n > 3, jnp.square, jnp.abs, y))(x[0]),
     "grad": lambda x, n: jax.grad(lambda x: jnp.sum(x * x[n]) + doubled(x)[0])(x),
 }
 for name, function in CONTROL.items():
@@ -261,6 +277,7 @@ def keys(words, n):
     several = jax.random.split(key, (2, 2))
     derived = (
         several,
+        jax.random.clone(key),
         several.reshape(4)[n],
         jax.vmap(jax.random.split)(several[0]),
         jax.random.fold_in(key, n),

@@ -25,8 +25,12 @@ def test_every_rule_has_a_case():
     for make in CASES.values():
         function, arrays, _ = make()
         used |= primitives(trace(function, *arrays))
-    # The other JAX that CI runs makes these primitives; this one does not have them.
-    absent = {name for name in ("empty", "unstack") if jax.__version_info__ < (0, 11)}
+    # Only the newer JAX makes these primitives.
+    absent = {
+        name
+        for name in ("empty", "unstack", "log2", "one_minus_square", "polynomial")
+        if jax.__version_info__ < (0, 11)
+    }
     assert RULES.keys() - used <= absent
 
 
@@ -47,6 +51,15 @@ def test_nan_survives_algebra_that_fast_math_would_remove():
     ("function", "cause"),
     [
         (jnp.sort, "`sort`"),
+        (lambda x: jnp.dot(x, x, preferred_element_type=int), "narrower than float64"),
+        (lambda x: jnp.dot(x, x, precision="F32_F32_F32"), "precision="),
+        (lambda x: jax.random.key_data(lax.empty((2,), jax.random.key(0).dtype)), "`empty`"),
+        (
+            lambda x: jax.random.key_data(
+                jnp.take(jax.random.split(jax.random.key(0)), x.astype(int))
+            ),
+            "`gather`",
+        ),
         (lambda x: jnp.linalg.inv(jnp.diag(x)), "`lu`"),
         (lambda x: x.astype(jnp.bfloat16), "bfloat16"),
         (lambda x: (x * 1j).real, "complex128"),
@@ -66,7 +79,9 @@ def test_what_cannot_be_compiled_is_named(function, cause):
 def test_an_unknown_parameter_is_refused():
     jaxpr = trace(jnp.exp, np.ones(1))
     jaxpr.eqns[0].params["base"] = 10
-    with pytest.raises(UnsupportedError, match=r"`exp` with the parameters \['base'\]"):
+    with pytest.raises(
+        UnsupportedError, match=r"`exp` with arguments that its rule does not cover.*'base'"
+    ):
         Kernel(jaxpr, [True])
 
 

@@ -3,11 +3,10 @@
 import abc
 
 import equinox as eqx
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
-
-from tts_jax.schedules import StepSize
 
 
 class Algorithm(eqx.Module):
@@ -36,6 +35,8 @@ class Algorithm(eqx.Module):
         """Tell whether a finite state is admissible."""
         return True
 
-    def step_sizes(self) -> dict[str, StepSize]:
-        """Return the step sizes by argument name, for `run` to check."""
-        return {}
+    def check(self, steps: np.ndarray) -> None:
+        """Raise if a study should not start. `steps` is a sample of the steps that it will take."""
+
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from tts_jax._arguments import check_instance, is_traced, real_array, shaped
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.problems.base import LinearProblem, shaped_like
-from tts_jax.schedules import StepSize, as_step_size, step_size_at
+from tts_jax.schedules import StepSize, as_step_size, check_step_size, step_size_at
 
 
 class LSAState(NamedTuple):
@@ -61,8 +61,9 @@ class LSA(Algorithm):
         return LSAState(theta, average + weight * (theta - average), x)
 
     def measure(self, state: LSAState) -> dict[str, Array]:
-        last = {f"last_{name}": x for name, x in self.problem.metrics(state.theta).items()}
-        return self.problem.metrics(state.average) | last
+        average, last = self.problem.metrics(state.average), self.problem.metrics(state.theta)
+        check_instance("what metrics returns", last, dict, '{"error": ...}')
+        return average | {f"last_{name}": x for name, x in last.items()}
 
     def iterates(self, state: LSAState) -> dict[str, PyTree]:
         return {"theta": state.theta, "average": state.average}
@@ -70,8 +71,9 @@ class LSA(Algorithm):
     def in_domain(self, state: LSAState) -> ArrayLike:
         return self.problem.in_domain(state.theta)
 
-    def step_sizes(self) -> dict[str, StepSize]:
-        return {"step_size": self.step_size}
+    def check(self, steps: np.ndarray) -> None:
+        self.problem.check()
+        check_step_size("step_size", self.step_size, steps)
 
 
 def _initial(initial: Any, optimum: Any) -> ArrayLike:
@@ -79,7 +81,8 @@ def _initial(initial: Any, optimum: Any) -> ArrayLike:
         return jnp.asarray(initial, float)
     if optimum is not None:
         shape = np.shape(optimum)
-        return np.zeros(shape) if initial is None else shaped("initial", initial, shape, "like θ*")
+        start = real_array("initial", 0 if initial is None else initial)
+        return shaped("initial", start, shape, "like θ*") if start.ndim else np.full(shape, start)
     if initial is None:
         raise ValueError("initial is needed: the problem has no `optimum` to give the size of θ")
     return real_array("initial", initial)

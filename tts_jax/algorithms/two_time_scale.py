@@ -8,8 +8,10 @@ of G, at which the mean of H is a descent direction.
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
@@ -17,7 +19,7 @@ from jaxtyping import PyTree
 from tts_jax._arguments import check_instance
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.problems.base import TwoTimeScaleProblem, shaped_like
-from tts_jax.schedules import StepSize, as_step_size, step_size_at
+from tts_jax.schedules import StepSize, as_step_size, check_step_size, step_size_at
 
 
 class TwoTimeScaleState(NamedTuple):
@@ -47,7 +49,12 @@ class TwoTimeScaleSGD(Algorithm):
         self.beta = as_step_size("beta", beta)
 
     def init(self, key: Array) -> TwoTimeScaleState:
-        theta, omega, x = self.problem.init(key)
+        start = self.problem.init(key)
+        if not isinstance(start, tuple | list) or len(start) != 3:
+            raise TypeError("init must return three things: theta, omega and x")
+        if not all(map(eqx.is_array_like, jax.tree.leaves(start))):
+            raise TypeError("init must return arrays alone; keep functions in the problem's fields")
+        theta, omega, x = start
         theta, omega = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), (theta, omega))
         return TwoTimeScaleState(theta, omega, jax.tree.map(jnp.asarray, x))
 
@@ -68,5 +75,7 @@ class TwoTimeScaleSGD(Algorithm):
     def in_domain(self, state: TwoTimeScaleState) -> ArrayLike:
         return self.problem.in_domain(state.theta)
 
-    def step_sizes(self) -> dict[str, StepSize]:
-        return {"alpha": self.alpha, "beta": self.beta}
+    def check(self, steps: np.ndarray) -> None:
+        self.problem.check()
+        check_step_size("alpha", self.alpha, steps)
+        check_step_size("beta", self.beta, steps)

@@ -3,7 +3,7 @@
 study       the two entry points
 options     steps, seeds, record and axes, checked
 groups      settings sorted by structure, with their numbers stacked
-programs    what one run computes: start, advance, measure
+programs    what one run computes: start, advance, measure, finish
 tracing     a function as a jaxpr that caches can recognise
 jaxprs      fingerprints and sizes of jaxprs
 rounding    float32 constants in the user's code

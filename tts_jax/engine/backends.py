@@ -40,6 +40,7 @@ class Compiled:
     start: Batched
     advance: Batched
     measure: Batched
+    finish: Batched
 
 
 class Vmapped:
@@ -80,7 +81,7 @@ def choose(
         return _kernel(program, (False,) * len(program.constants) + numbers + varying, limit)
 
     def helper(program: Program, varying: tuple[bool, ...]) -> Batched:
-        """`start` and `measure` are called seldom, so XLA may run them without harm."""
+        """The others are called seldom, so XLA may run them without harm."""
         fused = kernel(program, varying, QUICK_INSTRUCTIONS)
         return fused if isinstance(fused, Kernel) else _vmapped(program)
 
@@ -91,13 +92,14 @@ def choose(
         if isinstance(advance, TooLargeError) and patient:
             advance = kernel(programs.advance, varying, MAX_INSTRUCTIONS)
         if isinstance(advance, Kernel):
-            start, measure = helper(programs.start, seed), helper(programs.measure, carry)
-            return Compiled("fused", start, advance, measure)
+            readers = helper(programs.measure, carry), helper(programs.finish, carry)
+            return Compiled("fused", helper(programs.start, seed), advance, *readers)
         if backend == "fused":
             raise UnsupportedError(f'backend="fused" cannot compile {advance}; use backend="scan"')
         if patient or not isinstance(advance, TooLargeError):
             _report_fallback(group, str(advance))
-    return Compiled("scan", *map(_vmapped, (programs.start, programs.advance, programs.measure)))
+    all_four = programs.start, programs.advance, programs.measure, programs.finish
+    return Compiled("scan", *map(_vmapped, all_four))
 
 
 _vmapped = functools.lru_cache(maxsize=256)(Vmapped)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from tts_jax.engine.backends import Compiled, choose
@@ -34,6 +35,7 @@ class Study:
     record: np.ndarray
     metrics: dict[str, np.ndarray]
     diverged: np.ndarray
+    lost_at_start: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,10 @@ class Job:
     programs: Programs
     compiled: Compiled
     along_settings: bool
-    final: dict[int, np.ndarray]  # by position in the carry; over the group's own settings
+    final: list[np.ndarray]  # the leaves of the iterates, over the group's own settings
+
+    def iterates(self) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self.programs.finish.outputs), self.final)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,9 @@ def prepare(study: Study, group: Group, programs: Programs, backend: str) -> Job
     # Lanes hold seeds, unless these are so few that most lanes would idle.
     along_settings = 2 * tiles(seeds, settings) < tiles(settings, seeds)
     compiled = choose(backend, group, programs, along_settings, settings * seeds * study.steps)
-    final = {i: np.empty((settings, seeds, *x.shape), x.dtype) for i, x in programs.kept.items()}
+    final = [
+        np.empty((settings, seeds, *x.shape), x.dtype) for x in programs.finish.jaxpr.out_avals
+    ]
     return Job(study, group, programs, compiled, along_settings, final)
 
 
@@ -132,9 +139,9 @@ def run_block(block: Block) -> Iterator[int]:
     carry, advance, measure = bind("start", seed)(), bind("advance", seed), bind("measure")
 
     columns = {step: i for i, step in enumerate(study.record.tolist())}
-    checks = set(log_steps()[log_steps() <= study.steps].tolist())
+    checks = {*log_steps()[log_steps() <= study.steps].tolist(), study.steps}
     k, chunk = 0, 1
-    for stop in sorted({*checks, *columns, study.steps}):
+    for stop in sorted({*checks, *columns}):
         while True:
             end = min(stop, k + chunk, (k // EPOCH + 1) * EPOCH)
             began = time.perf_counter()
@@ -144,13 +151,26 @@ def run_block(block: Block) -> Iterator[int]:
             yield (end - k) * len(block.settings) * len(block.seeds)
             if (k := end) == stop:
                 break
+        if stop == 0:
+            study.lost_at_start[positions, own_seeds] = own(carry[-1])
+            _check_start(study.lost_at_start, positions)
         if stop in columns:
             for name, values in zip(job.programs.metrics, measure(*carry), strict=True):
                 study.metrics[name][positions, own_seeds, columns[stop]] = own(values)
 
     study.diverged[positions, own_seeds] = own(carry[-1])
-    for i, table in job.final.items():
-        table[block.settings.start : block.settings.stop, own_seeds] = own(carry[i])
+    for table, values in zip(job.final, bind("finish")(*carry), strict=True):
+        table[block.settings.start : block.settings.stop, own_seeds] = own(values)
+
+
+def _check_start(lost: np.ndarray, positions: np.ndarray) -> None:
+    for position in positions[lost[positions, 0]]:
+        if lost[position].all():
+            where = f" of setting number {position}" * (len(lost) > 1)
+            raise ValueError(
+                f"every run{where} is lost before its first step: init returns a state that is not "
+                "finite, or that fails in_domain. In place of -inf use a number such as -1e30"
+            )
 
 
 def _span(begin: int, end: int, checks: set[int]) -> np.ndarray:

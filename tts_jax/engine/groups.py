@@ -74,6 +74,10 @@ def flatten(algorithm: Algorithm, previous: Setting | None) -> Setting:
             leaves[i] = private_copy(leaf)
             if _identical(leaves[i], earlier.get(i)):
                 leaves[i] = earlier[i]
+                continue
+        if eqx.is_inexact_array_like(leaf) and np.isnan(leaves[i]).any():
+            path = jax.tree_util.keystr(jax.tree.leaves_with_path(algorithm)[i][0])
+            raise ValueError(f"algorithm{path} holds NaN; it must hold numbers")
     return Setting(treedef, leaves)
 
 

@@ -30,6 +30,13 @@ def largest_array(closed: Any) -> int:
     return max(sizes, default=1)
 
 
+def numbers_in(closed: Any) -> list[bytes]:
+    """Return a digest of each constant and literal."""
+    constants = [x for inner in nested(closed) for x in getattr(inner, "consts", ())]
+    atoms = [*(x for e in equations(closed) for x in e.invars), *closed.jaxpr.outvars]
+    return [_digest(x) for x in constants + [x.val for x in atoms if isinstance(x, Literal)]]
+
+
 def fingerprint(value: Any) -> Hashable:
     """Return a key that is equal for jaxprs, or parameters of theirs, that compute the same."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
@@ -65,4 +72,4 @@ def _parameters(equation: Any) -> Hashable:
 
 
 def _digest(array: Any) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(to_plain(array)).data).digest()
+    return hashlib.sha256(np.asarray(to_plain(array)).tobytes()).digest()

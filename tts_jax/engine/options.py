@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 
 from tts_jax._arguments import whole_number
+from tts_jax._precision import is_key
 
 MAX_STEPS = 2**53  # schedules get k as a float64
 RESERVED_NAMES = ("seed", "step", "diverged", "lost")
@@ -30,6 +31,8 @@ def check_memory(needed: int, what: str) -> None:
 
 
 def as_seeds(seeds: Any) -> np.ndarray:
+    if isinstance(seeds, jax.Array) and (is_key(seeds) or seeds.dtype == np.uint32):
+        raise TypeError("seeds is a JAX key; pass a count, or a list of integers")
     if not _is_sequence(seeds):
         count = whole_number("seeds", seeds, 1)
         check_memory(32 * count, f"{count:,} seeds")
@@ -89,7 +92,9 @@ def _axis(name: Any, values: Any) -> Axis:
 
 def _labels(values: list[Any]) -> np.ndarray:
     """Label numbers by themselves, other short values by their text, and the rest by position."""
-    scalars = [x.item() if getattr(x, "shape", None) == () else x for x in values]
+    # A float32 goes through its text, so that 0.1 is labelled 0.1.
+    scalars: list[Any] = [float(str(x)) if isinstance(x, np.float32) else x for x in values]
+    scalars = [x.item() if getattr(x, "shape", None) == () else x for x in scalars]
     if all(isinstance(x, int | float) for x in scalars) and np.array(scalars).dtype != object:
         return np.array(scalars)
     texts = [str(getattr(x, "__name__", x)) for x in scalars]

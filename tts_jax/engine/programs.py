@@ -1,13 +1,13 @@
-"""What one run computes, as three traced programs. Both back ends batch these same three.
+"""What one run computes, as four traced programs. Both back ends batch these same four.
 
     start(numbers, seed)                        -> carry
     advance(numbers, seed, carry, span)         -> carry
     measure(numbers, carry)                     -> metrics
+    finish(numbers, carry)                      -> iterates
 
 `numbers` are the array leaves of the algorithm.
 """
 
-import functools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,12 +18,12 @@ import numpy as np
 from jax import Array, lax
 
 from tts_jax._precision import is_key
-from tts_jax.algorithms.base import Algorithm
 from tts_jax.engine.groups import Group, from_plain, to_plain
+from tts_jax.engine.jaxprs import numbers_in
 from tts_jax.engine.options import RESERVED_NAMES
-from tts_jax.engine.tracing import Program, trace
+from tts_jax.engine.tracing import Program, afresh, trace
 
-# Every run is checked for divergence at the multiples of this, and at `options.log_steps`.
+# Every run is checked at the multiples of this, at `options.log_steps`, and at its end.
 CHECK_EVERY = 64
 # A span must not cross a multiple of this: the high half of the step is folded in once.
 EPOCH = 2**32
@@ -31,8 +31,7 @@ EPOCH = 2**32
 
 class Carry(NamedTuple):
     state: list[Array]  # the leaves of the algorithm's state
-    flagged: Array  # it failed a check, for good
-    lost: Array  # it is flagged, or would fail a check now
+    lost: Array  # it has failed a check
 
 
 @dataclass(frozen=True)
@@ -40,14 +39,9 @@ class Programs:
     start: Program
     advance: Program
     measure: Program
+    finish: Program
     metrics: tuple[str, ...]  # the outputs of `measure`
     available: tuple[str, ...]  # every metric that the algorithm offers
-    iterates: Any  # the pytree that `Result.final` keeps, with positions in the carry as leaves
-
-    @property
-    def kept(self) -> dict[int, Any]:
-        """The shape and type of each iterate, by its position in the carry."""
-        return {i: self.start.jaxpr.out_avals[i] for i in jax.tree.leaves(self.iterates)}
 
 
 _built_in: dict[Hashable, Programs] = {}
@@ -55,7 +49,8 @@ _built_in: dict[Hashable, Programs] = {}
 
 def programs_for(group: Group, metrics: tuple[str, ...] | None) -> Programs:
     if not group.is_built_in():
-        return _trace_programs(group, metrics)
+        with afresh():
+            return _trace_programs(group, metrics)
     if (group.structure, metrics) not in _built_in:
         _built_in[group.structure, metrics] = _trace_programs(group, metrics)
     return _built_in[group.structure, metrics]
@@ -85,7 +80,7 @@ def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
 
     def start(numbers: list[Array], seed: Array) -> Carry:
         state = group.assemble(numbers).init(run_keys(seed)[0])
-        return Carry(pack(state), jnp.array(False), jnp.array(False))
+        return Carry(pack(state), jnp.array(False))
 
     def advance(numbers: list[Array], seed: Array, carry: Carry, span: Array) -> Carry:
         """Take the steps from `begin` up to `end`, where `check_end` says if a check falls."""
@@ -99,19 +94,23 @@ def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
         def stretch(i: Array, carry: Carry) -> Carry:
             low, high = jnp.maximum(begin, i * CHECK_EVERY), (i + 1) * CHECK_EVERY
             leaves = lax.fori_loop(low, jnp.minimum(end, high), step, carry.state)
-            lost = carry.flagged | ~_is_sound(algorithm, unpack(leaves))
-            return Carry(
-                leaves, jnp.where((high <= end) | (check_end == 1), lost, carry.flagged), lost
-            )
+            state, due = unpack(leaves), (high <= end) | (check_end == 1)
+            sound = _is_finite(state) & jnp.all(jnp.asarray(algorithm.in_domain(state)))
+            return Carry(leaves, carry.lost | (due & ~sound))
 
         first, last = lax.div(begin, CHECK_EVERY), lax.div(jnp.maximum(begin, end - 1), CHECK_EVERY)
         return lax.fori_loop(first, last + 1, stretch, carry)
 
     def measure(numbers: list[Array], carry: Carry) -> list[Array]:
-        values = _checked(group.assemble(numbers).measure(unpack(carry.state)))
+        state = unpack(carry.state)
+        values = _checked(group.assemble(numbers).measure(state))
         available[:] = values
         chosen = [values[name] for name in wanted or values if name in values]
-        return [jnp.where(carry.lost, jnp.inf, x) for x in chosen]
+        usable = ~carry.lost & _is_finite(state)
+        return [jnp.where(usable, x, jnp.inf) for x in chosen]
+
+    def finish(numbers: list[Array], carry: Carry) -> Any:
+        return jax.tree.map(to_plain, group.assemble(numbers).iterates(unpack(carry.state)))
 
     starting = trace(start, numbers, seed)
     carry = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), starting.outputs)
@@ -120,9 +119,9 @@ def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
         start=starting,
         advance=trace(advance, numbers, seed, carry, span),
         measure=measuring,
+        finish=trace(finish, numbers, carry),
         metrics=tuple(name for name in wanted or available if name in available),
         available=tuple(available),
-        iterates=jax.tree.unflatten(*group.first).iterates(treedef.unflatten(range(len(template)))),
     )
 
 
@@ -137,28 +136,38 @@ def _state_shapes(group: Group, numbers: Any, seed: Any) -> Any:
 
     def settle(numbers: list[Array], seed: Array) -> Any:
         algorithm, key = group.assemble(numbers), run_keys(seed)[0]
-        state = algorithm.init(key)
-        return jax.tree.map(widest, state, algorithm.step(state, seed, key))
+        state = jax.tree.map(jnp.asarray, algorithm.init(key))
+        following = algorithm.step(state, seed, key)
+        return jax.tree.map(widest, state, following), following
 
-    return jax.eval_shape(settle, numbers, seed)
+    def traced() -> Any:
+        return jax.jit(lambda *args: settle(*args)).trace(numbers, seed).lojax
+
+    first = traced()
+    if not group.is_built_in() and numbers_in(first.jaxpr) != numbers_in(traced().jaxpr):
+        raise ValueError(
+            "the problem's code gives other numbers at each call, as np.random does; it is called "
+            "only to be compiled, so every step would see one value. "
+            "Draw from `key` with jax.random"
+        )
+    return first.out_info[0]
 
 
 def _cast(x: Any, like: Any) -> Array:
     if is_key(like):
         return to_plain(x)
-    if not np.can_cast(jnp.result_type(x), like.dtype, "same_kind"):
+    if jnp.result_type(x, like.dtype) != like.dtype:
         raise TypeError(
             f"a part of the state starts as {like.dtype} and turns into {jnp.result_type(x)}; "
-            "give it that type in init (0.0 in place of 0)"
+            "give it that type in init, such as 0.0 in place of 0"
         )
     return jnp.asarray(x).astype(like.dtype)
 
 
-def _is_sound(algorithm: Algorithm, state: Any) -> Array:
-    """Tell whether a state is in its domain and finite, squares included, as metrics need them."""
+def _is_finite(state: Any) -> Array:
+    """Tell whether a state is finite, squares included, as metrics need them."""
     floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    size = functools.reduce(jnp.add, [jnp.sum(jnp.abs(x) ** 2) for x in floats], jnp.zeros(()))
-    return jnp.isfinite(size) & jnp.all(jnp.asarray(algorithm.in_domain(state)))
+    return jnp.isfinite(sum(jnp.sum(jnp.abs(x) ** 2) for x in floats))
 
 
 def _checked(metrics: Any) -> dict[str, Array]:

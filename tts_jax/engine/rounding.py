@@ -40,7 +40,6 @@ def trace_unrounded(trace: Callable[[], Any]) -> Any:
                 PrecisionWarning,
             )
             break
-    _release_scalars(traced.jaxpr)
     return traced
 
 
@@ -58,11 +57,3 @@ def _float32_constants(closed: ClosedJaxpr) -> Iterator[Any]:
         if any(getattr(atom.aval, "dtype", None) == np.float64 for atom in atoms):
             literals = [atom for atom in atoms if hasattr(atom, "val")]
             yield from (np.float32(x.val) for x in literals if x.aval.dtype == np.float32)
-
-
-def _release_scalars(closed: ClosedJaxpr) -> None:
-    """Let go of the user's 0-d arrays, or JAX would serve their own code our float64 form."""
-    for equation in equations(closed):
-        for atom in equation.invars:
-            if isinstance(getattr(atom, "val", None), np.ndarray) and not atom.aval.weak_type:
-                atom.val = np.array(atom.val)[()]

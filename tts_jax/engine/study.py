@@ -19,7 +19,6 @@ from tts_jax.engine.programs import Programs, programs_for
 from tts_jax.engine.workers import run_blocks
 from tts_jax.results.final import gather_final
 from tts_jax.results.result import Result
-from tts_jax.schedules import check_step_size
 
 # What planning holds for each setting, apart from its arrays.
 SETTING_BYTES = 4096
@@ -105,15 +104,14 @@ def sweep(
         plans = list(_plan(settings, wanted))
         probes = options.as_record(None, steps - 1)
         for setting in settings:
-            for name, step_size in jax.tree.unflatten(*setting).step_sizes().items():
-                check_step_size(name, step_size, probes)
+            jax.tree.unflatten(*setting).check(probes)
     names = _metric_names([programs for _, programs in plans], wanted, grid)
-    final = max(sum(x.size for x in programs.kept.values()) for _, programs in plans)
+    final = max(sum(x.size for x in programs.finish.jaxpr.out_avals) for _, programs in plans)
     options.check_memory(8 * count * len(seeds) * (final + len(record) * len(names)), size)
 
     # A metric that a setting does not have stays NaN.
     tables = {name: np.full((count, len(seeds), len(record)), np.nan) for name in names}
-    study = blocks.Study(steps, seeds, record, tables, np.zeros((count, len(seeds)), bool))
+    study = blocks.Study(steps, seeds, record, tables, *np.zeros((2, count, len(seeds)), bool))
     jobs = [blocks.prepare(study, group, programs, backend) for group, programs in plans]
     cores = joblib.cpu_count()
     run_blocks([block for job in jobs for block in blocks.cut(job, cores)], cores, progress)
@@ -168,8 +166,6 @@ def _result(study: blocks.Study, jobs: list[blocks.Job], axes: dict[str, np.ndar
         metrics | {"diverged": (dims, study.diverged.reshape(shape))},
         axes | {"seed": study.seeds, "step": study.record},
     )
-    finals = [
-        (job.group.positions, jax.tree.map(job.final.get, job.programs.iterates)) for job in jobs
-    ]
+    finals = [(job.group.positions, job.iterates()) for job in jobs]
     settings = provenance.settings(study.steps, axes, jobs)
     return Result(data, gather_final(finals, shape), settings, dict(provenance.versions()))

@@ -5,7 +5,9 @@ closure has changed. So users' code is traced afresh for every study, and only w
 decides whether there is anything to compile.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from tts_jax.engine.groups import from_plain, to_plain
-from tts_jax.engine.jaxprs import fingerprint, largest_array
+from tts_jax.engine.jaxprs import equations, fingerprint, largest_array, nested
 from tts_jax.engine.rounding import trace_unrounded
 
 
@@ -33,6 +35,15 @@ class Program:
     largest_array: int = field(compare=False)
 
 
+_study = jax.make_user_context(None)
+_studies = itertools.count()
+
+
+def afresh() -> AbstractContextManager[None]:
+    """Make JAX trace inner functions anew too: loop bodies, branches and the user's own jits."""
+    return _study(next(_studies))
+
+
 def trace(function: Callable[..., Any], *examples: Any) -> Program:
     """Trace a function of pytrees of plain arrays. Call it inside `float64_scope`."""
     traced = trace_unrounded(lambda: jax.jit(lambda *args: function(*args)).trace(*examples).lojax)
@@ -40,6 +51,7 @@ def trace(function: Callable[..., Any], *examples: Any) -> Program:
     constants = [np.array(to_plain(x)) for x in closed.consts]
     if closed.consts:
         closed = _with_constants_as_inputs(closed, constants)
+    _release_arrays(closed)
     key = fingerprint(closed)
     return Program(key, hash(key), closed, constants, traced.out_info, largest_array(closed))
 
@@ -51,3 +63,17 @@ def _with_constants_as_inputs(closed: ClosedJaxpr, constants: Sequence[np.ndarra
 
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in constants]
     return jax.jit(call).trace(shapes, closed.in_avals).lojax.jaxpr
+
+
+def _release_arrays(closed: ClosedJaxpr) -> None:
+    """Swap the user's arrays for copies.
+
+    They may yet change theirs, and while we hold one, JAX serves their own code its float64 form.
+    """
+    for inner in nested(closed):
+        for i, x in enumerate(getattr(inner, "consts", ())):
+            inner.consts[i] = np.array(x) if isinstance(x, np.ndarray) else x
+    for equation in equations(closed):
+        for atom in equation.invars:
+            if isinstance(getattr(atom, "val", None), np.ndarray) and not atom.aval.weak_type:
+                atom.val = np.array(atom.val)[()]

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tts_jax.fusion.instructions import COMPARISONS, TEMPLATES
+from tts_jax.fusion.instructions import COMPARISONS, LANE_BY_LANE, TEMPLATES
 
 # The number of lanes depends on the size of the function, so it is filled in last.
 WIDTH = "$WIDTH"
+# Past this many lane-by-lane instructions, more are called, as they are slow to compile in line.
+MAX_INLINE = 32
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
 TYPES = {
@@ -72,7 +74,8 @@ class Emitter:
         self._limit = limit
         self.lines: list[str] = []
         self.stack: list[str] = []  # the `alloca` lines, which go first
-        self._names = 0
+        self.helpers: dict[str, str] = {}  # the text of each other function, by name
+        self._names = self._lane_by_lane = 0
         self._computed: dict[str, str] = {}  # in the current block: instruction -> register
 
     def op(self, name: str, *operands: Value | float, dtype: DTypeLike | None = None) -> Value:
@@ -87,8 +90,21 @@ class Emitter:
         varying = any(x.varying for x in values)
         if varying:
             values = [self.spread(x) for x in values]
-        text = TEMPLATES[name, like.kind].format(*values, out=llvm_type(out, varying))
-        return Value(self.compute(text), out, varying)
+        template, result = TEMPLATES[name, like.kind], llvm_type(out, varying)
+        if varying and name in LANE_BY_LANE:
+            self._lane_by_lane += 1
+            if self._lane_by_lane > MAX_INLINE:
+                template = self._helper(f"@{name}.{like}.{out}", template, values, result)
+        return Value(self.compute(template.format(*values, out=result)), out, varying)
+
+    def _helper(self, name: str, template: str, like: list[Value], result: str) -> str:
+        """Define a function of one instruction, and return the template that calls it."""
+        inputs = [Value(f"%x{i}", x.dtype, True) for i, x in enumerate(like)]
+        self.helpers[name] = (
+            f"define internal {result} {name}({', '.join(map(str, inputs))}) noinline #0 {{\n"
+            f"%y = {template.format(*inputs, out=result)}\nret {result} %y\n}}"
+        )
+        return f"call {{out}} {name}({', '.join(['{}'] * len(inputs))})"
 
     def convert(self, x: Value, dtype: DTypeLike) -> Value:
         """Convert as XLA does: integers wrap; floats saturate to integers, and NaN gives 0."""

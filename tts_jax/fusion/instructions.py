@@ -25,6 +25,12 @@ def _ordering(which: str) -> dict[str, str]:
     return {kinds: _binary(opcode + which) for kinds, opcode in opcodes.items()}
 
 
+_LIBRARY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "exp2", "log2")
+
+# Processors have no vector form of these, so LLVM repeats them for each lane, most as a call of
+# the C library: right, but slow.
+LANE_BY_LANE = {*_LIBRARY, "atan2", "pow", "quotient", "remainder", "to_signed", "to_unsigned"}
+
 COMPARISONS = {
     "eq": {"f": _binary("fcmp oeq"), "iub": _binary("icmp eq")},
     "ne": {"f": _binary("fcmp une"), "iub": _binary("icmp ne")},
@@ -45,16 +51,15 @@ PRIMITIVES = {
     "population_count": {"iu": _call("ctpop")},
     "clz": {"iu": _call("ctlz", "{0}, i1 false")},
     **{name: {"f": _call(name)} for name in ("sqrt", "floor", "ceil")},
-    # LLVM turns these into one call of the C library per lane: right, but slow.
-    **{name: {"f": _call(name)} for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
-    **{name: {"f": _call(name)} for name in ("sinh", "cosh", "exp2")},
+    **{name: {"f": _call(name)} for name in _LIBRARY},
     "atan2": {"f": _call("atan2", "{0}, {1}")},
 }
 
 # These are parts for the rules. Some are undefined on operands that the rules must exclude.
 PARTS = {
     "select": {"fiub": "select {0}, {1}, {2}"},
-    "divide": {"f": _binary("fdiv"), "i": _binary("sdiv"), "u": _binary("udiv")},
+    "divide": {"f": _binary("fdiv")},
+    "quotient": {"i": _binary("sdiv"), "u": _binary("udiv")},
     "remainder": {"f": _binary("frem"), "i": _binary("srem"), "u": _binary("urem")},
     **{name: {"iu": _binary(name)} for name in ("shl", "lshr", "ashr")},
     "below": {"iu": _binary("icmp ult")},

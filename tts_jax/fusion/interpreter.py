@@ -1,7 +1,6 @@
 """Walk a jaxpr, and let the rule for each primitive emit its instructions."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +22,6 @@ from tts_jax.fusion.memory import Operand, loaded
 
 class Rule(NamedTuple):
     lower: Callable[..., Any]
-    signature: inspect.Signature
     takes_memory: bool
 
 
@@ -31,7 +29,7 @@ RULES: dict[str, Rule] = {}
 
 # Hints to XLA that do not change what is computed. A rule must name every other parameter,
 # so a parameter that a later JAX adds is refused, never overlooked.
-HINTS = {"sharding", "out_sharding", "weak_type", "precision", "accuracy", "unroll"}
+HINTS = {"sharding", "out_sharding", "weak_type", "accuracy", "unroll"}
 HINTS |= {"indices_are_sorted", "unique_indices"}
 
 
@@ -42,7 +40,7 @@ def rule(*primitives: str, takes_memory: bool = False) -> Callable[[Any], Any]:
     """
 
     def register(lower: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(primitives, Rule(lower, inspect.signature(lower), takes_memory)))
+        RULES.update(dict.fromkeys(primitives, Rule(lower, takes_memory)))
         return lower
 
     return register
@@ -64,7 +62,7 @@ def evaluate(emit: Emitter, closed: ClosedJaxpr, arguments: Sequence[Operand]) -
         except UnsupportedError as error:
             if str(error).startswith("`"):  # an inner equation has named itself
                 raise
-            raise type(error)(f"`{equation.primitive.name}` with {error}") from None
+            raise type(error)(f"`{equation.primitive.name}` with {error}") from error
         known.update(zip(equation.outvars, results, strict=True))
     return [loaded(read(atom)) for atom in jaxpr.outvars]
 
@@ -82,7 +80,7 @@ def _apply(emit: Emitter, equation: JaxprEqn, operands: list[Operand]) -> list[V
     name = equation.primitive.name
     if name not in RULES:
         raise UnsupportedError(f"`{name}`")
-    lower, signature, takes_memory = RULES[name]
+    lower, takes_memory = RULES[name]
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
     emit.check_size(sum(math.prod(aval.shape) for aval in outputs))
     dtypes = [element_type(aval) for aval in outputs]
@@ -91,10 +89,9 @@ def _apply(emit: Emitter, equation: JaxprEqn, operands: list[Operand]) -> list[V
 
     parameters = {key: value for key, value in equation.params.items() if key not in HINTS}
     try:
-        signature.bind(emit, *operands, **parameters)
-    except TypeError:
-        raise UnsupportedError(f"the parameters {sorted(parameters)}") from None
-    results = lower(emit, *(operands if takes_memory else map(loaded, operands)), **parameters)
+        results = lower(emit, *(operands if takes_memory else map(loaded, operands)), **parameters)
+    except (TypeError, ValueError) as error:
+        raise UnsupportedError(f"arguments that its rule does not cover ({error})") from error
 
     results = [np.asarray(r, object) for r in (results if isinstance(results, list) else [results])]
     for result, aval, dtype in zip(results, outputs, dtypes, strict=True):

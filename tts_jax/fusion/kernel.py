@@ -23,11 +23,14 @@ STACK_BYTES = 64 * 2**20
 # Entries 2i and 2i + 1 of %table are the address of array i and the bytes between its rows.
 # The attributes keep spills within cache lines, make a stack overflow hit the guard page, and
 # permit AVX-512.
-_FUNCTION = """
-define void @kernel(ptr %table, i64 %rows, i64 %lanes) nounwind alignstack(64)
-        "probe-stack"="inline-asm" "min-legal-vector-width"="512" {{
+_MODULE = """
+define void @kernel(ptr %table, i64 %rows, i64 %lanes) #0 {{
 {body}
 ret void
+}}
+{helpers}
+attributes #0 = {{
+    nounwind alignstack=64 "probe-stack"="inline-asm" "min-legal-vector-width"="512"
 }}
 """
 _ROWS, _LANES = Value("%rows", INDEX), Value("%lanes", INDEX)
@@ -54,7 +57,8 @@ class Kernel:
         self._emit_tiles(emit, jaxpr)
         self.width = width or _width_for(len(emit.lines))
         body = "\n".join(emit.stack + emit.lines)
-        self._text = _FUNCTION.format(body=body).replace(WIDTH, str(self.width))
+        text = _MODULE.format(body=body, helpers="\n".join(emit.helpers.values()))
+        self._text = text.replace(WIDTH, str(self.width))
         self._function: Any = None
         self._compiling = threading.Lock()
 
@@ -84,10 +88,10 @@ class Kernel:
 
     def _emit_tiles(self, emit: Emitter, jaxpr: ClosedJaxpr) -> None:
         op, width = emit.op, Value(WIDTH, INDEX)
-        tiles_per_row = op("divide", op("add", _LANES, op("sub", width, 1)), width)
+        tiles_per_row = op("quotient", op("add", _LANES, op("sub", width, 1)), width)
 
         def tile(number: Value, _: list[Values]) -> list[Values]:
-            row = op("divide", number, tiles_per_row)
+            row = op("quotient", number, tiles_per_row)
             lane = op("mul", op("remainder", number, tiles_per_row), width)
             # The last tile of a row overlaps the one before, so that no lane is ever idle.
             lane = op("min", lane, op("sub", _LANES, width))

@@ -1,11 +1,13 @@
 """What the algorithms ask of a problem."""
 
 import abc
+import zlib
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
@@ -18,11 +20,42 @@ class Problem(eqx.Module):
         """Tell whether θ is admissible. A run that is not is counted as lost."""
         return True
 
+    def check(self) -> None:
+        """Raise if a study should not start."""
+
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)
+
+
+class Sealed(eqx.Module):
+    """A problem that solves for its answers when it is built, so its inputs must not change."""
+
+    _inputs: eqx.AbstractClassVar[tuple[str, ...]]
+    _checksum: np.ndarray = eqx.field(repr=False)
+
+    def _seal(self) -> None:
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                value.setflags(write=False)
+        self._checksum = self._sum_inputs()
+
+    def check(self) -> None:
+        if self._checksum != self._sum_inputs():
+            name = type(self).__name__
+            raise ValueError(
+                f"this {name} was changed after it was built, as by eqx.tree_at, so its exact "
+                f"answers are stale; build a new {name}(...)"
+            )
+
+    def _sum_inputs(self) -> np.ndarray:
+        arrays = (np.asarray(getattr(self, name), np.float64) for name in self._inputs)
+        return np.array(zlib.crc32(b"".join(array.tobytes() for array in arrays)))
+
 
 class TwoTimeScaleProblem(Problem):
     """Minimise f(θ), given a gradient oracle H that is right only once ω solves E[G] = 0.
 
-    θ, ω and the sample x are any pytrees. Write the methods in ordinary JAX, for one run.
+    θ, ω and the sample x are any pytrees of arrays. Write the methods in ordinary JAX, for one run.
     Keep numbers in fields, as in any Equinox module: new values then compile nothing.
 
     >>> class Tracking(TwoTimeScaleProblem):

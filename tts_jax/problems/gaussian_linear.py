@@ -1,5 +1,7 @@
 """Aθ = b, observed as A_t = A + σ_A M_t and b_t = b + σ_b N_t with i.i.d. normal entries."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +10,10 @@ from jax.typing import ArrayLike
 
 from tts_jax import random
 from tts_jax._arguments import magnitude, shaped, square_matrix
-from tts_jax.problems.base import LinearProblem
+from tts_jax.problems.base import LinearProblem, Sealed
 
 
-class GaussianLinear(LinearProblem):
+class GaussianLinear(Sealed, LinearProblem):
     """A linear system with Gaussian noise. Its metric is `error`, ‖θ − θ*‖².
 
     `matrix_noise` and `vector_noise` are the standard deviations of each entry of A_t and b_t.
@@ -25,6 +27,7 @@ class GaussianLinear(LinearProblem):
     matrix_noise: np.ndarray
     vector_noise: np.ndarray
     optimum: np.ndarray
+    _inputs: ClassVar = ("A", "b")
 
     def __init__(
         self, A: ArrayLike, b: ArrayLike, matrix_noise: ArrayLike = 0, vector_noise: ArrayLike = 0
@@ -40,6 +43,7 @@ class GaussianLinear(LinearProblem):
                 "remove the redundant coordinates"
             )
         self.optimum = np.linalg.solve(self.A, self.b)
+        self._seal()
 
     def init_sample(self, key: Array) -> tuple[Array, Array]:
         return jnp.asarray(self.A), jnp.asarray(self.b)

@@ -14,7 +14,7 @@ The exact answers use L = A − BK, Ψ_σ = Ψ + σ²BBᵀ, the state covariance
 cost matrix P = Q + KᵀRK + LᵀPL, and Z = Cov z.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -28,7 +28,7 @@ from tts_jax import random
 from tts_jax._arguments import is_definite, magnitude, one_of, symmetric_matrix
 from tts_jax._precision import exact
 from tts_jax.problems import linear_system
-from tts_jax.problems.base import TwoTimeScaleProblem
+from tts_jax.problems.base import Sealed, TwoTimeScaleProblem
 from tts_jax.problems.lyapunov import is_stable, solve_lyapunov, solve_lyapunov_on_host
 
 Transition = tuple[Array, Array]
@@ -42,7 +42,7 @@ class Critic(NamedTuple):
     whitener: Array | None = None
 
 
-class LQR(TwoTimeScaleProblem):
+class LQR(Sealed, TwoTimeScaleProblem):
     """Average-cost LQR, as `LQR(A, B, Q, R)` or `LQR(system, Q, R)`.
 
     `system` is a discrete state-space system of python-control or SciPy. `noise_cov` is Ψ and
@@ -54,7 +54,7 @@ class LQR(TwoTimeScaleProblem):
     - "plain": by β, the paper's step. One large z can throw it far off.
     - "implicit": by β / (1 + β‖z‖⁴), which never overshoots.
     - "whitened": the implicit step in coordinates where z has unit covariance, so that the same
-      step sizes work in any units.
+      β works in any units. α has units whatever the critic: it scales as 1/‖Ω₂₂‖.
 
     The metrics are `gap`, J(K) − J*; `error`, ‖K − K*‖²; and `critic_error`,
     (Ĵ − J(K))² + ‖Ω − Ω_K‖².
@@ -77,6 +77,7 @@ class LQR(TwoTimeScaleProblem):
     _noise_root: np.ndarray = eqx.field(repr=False)
     _initial_root: np.ndarray = eqx.field(repr=False)
     _initial_whitener: np.ndarray = eqx.field(repr=False)
+    _inputs: ClassVar = ("A", "B", "Q", "R", "noise_cov", "exploration", "initial_gain")
 
     def __init__(
         self,
@@ -114,6 +115,7 @@ class LQR(TwoTimeScaleProblem):
         feedback = np.hstack([K, np.eye(inputs)]) / self.exploration
         self._initial_whitener = feedback.T @ feedback
         self._initial_whitener[:states, :states] += np.linalg.inv(covariance)
+        self._seal()
 
     # The oracles.
 
@@ -220,7 +222,7 @@ class LQR(TwoTimeScaleProblem):
     @exact
     def mean_residual(self, theta: Array, omega: Critic) -> Critic:
         """Return g, the mean of G in the steady state of the gain."""
-        Z, Omega, W = self._pair_covariance(theta), omega.q_matrix, omega.whitener
+        Z, (_, Omega, W) = self._pair_covariance(theta), Critic(*omega)
         T = self._lift(theta) @ jnp.hstack([self.A, self.B])
         bellman = Omega - T.T @ Omega @ T - block_diag(self.Q, self.R)
         excess = omega.average_cost - self.value(theta)

@@ -5,6 +5,7 @@ back as dicts, sequences as tuples, and named tuples and modules as named tuples
 """
 
 import collections
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,9 +42,21 @@ def nest(leaves: Leaves) -> Any:
     if kinds == {"index"}:
         return tuple(children.get(i) for i in range(max(children) + 1))
     if kinds == {"field"}:
-        state: Any = collections.namedtuple("State", list(children), rename=True)  # type: ignore[misc]
-        return state(*children.values())
+        return _named_tuple(tuple(children), tuple(children.values()))
     return children
+
+
+def _named_tuple(fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _named_tuple_class(fields)(*values)
+
+
+@functools.cache
+def _named_tuple_class(fields: tuple[str, ...]) -> Any:
+    def reduce(self: Any) -> Any:  # pickle could not find the class by its name
+        return _named_tuple, (fields, tuple(self))
+
+    base = collections.namedtuple("base", fields, rename=True)  # type: ignore[misc]
+    return type("State", (base,), {"__slots__": (), "__reduce__": reduce})
 
 
 def _entry(key: Any) -> tuple[str, Any]:

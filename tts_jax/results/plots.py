@@ -3,6 +3,7 @@
 Every label is drawn with `parse_math=False`, so that users' names stay text.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -14,9 +15,11 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
-from tts_jax.results.summary import label
+from tts_jax.results.rates import Rate
+from tts_jax.results.summary import short
 
 MAX_LEGEND_ENTRIES = 12
+LINE_STYLES = ["-", "--", "-.", ":"]
 # A setting on its way to diverging would flatten all the others. One whose mean has grown by
 # this factor runs off the top of the scale.
 RUNAWAY = 100
@@ -28,25 +31,34 @@ class Scale(NamedTuple):
     high: float
 
 
-def curves(ax: Axes, band: xr.Dataset, name: str, slopes: Sequence[float], reference: Any) -> None:
+def curves(
+    ax: Axes,
+    band: xr.Dataset,
+    name: str,
+    label: str | None,
+    guides: Sequence[float | Rate],
+    reference: Any,
+) -> None:
     """Draw the mean against the step on log-log axes, with a line for each setting."""
     band = band.sel(step=band["step"] > 0)
     if not band.sizes["step"]:
         raise ValueError("only step 0 was recorded, so there is no curve; lengthen record")
     ax.set_xscale("log")
-    lines = _lines(ax, band, "step", band["step"].values, name, _scale(band, slice(None)))
-    for slope in slopes:
-        lines += _guide(ax, band, slope)
+    steps = band["step"].values
+    lines = _lines(ax, band, "step", steps, name, label, _scale(band, slice(None)))
+    ax.update_datalim([(steps[0], 1), (steps[-1], 1)], updatey=False)  # past the end of lost curves
+    for guide in guides:
+        lines += _guide(ax, band, guide)
     references = reference if isinstance(reference, Mapping) else {"reference": reference}
-    for text, curve in references.items():
+    for (text, curve), marker in zip(references.items(), itertools.cycle(["", *"s^ovD"])):
         if curve is not None:
-            x, y = _points(curve, band["step"].values)
-            lines += ax.plot(x, y, "k:", label=str(text))
+            x, y = _points(curve, steps)
+            lines += ax.plot(x, y, "k:", marker=marker, ms=3, markevery=0.1, label=str(text))
             _show(ax, np.asarray(y)[-1:])
     _finish(ax, lines, "step", name, band)
 
 
-def sensitivity(ax: Axes, band: xr.Dataset, name: str) -> None:
+def sensitivity(ax: Axes, band: xr.Dataset, name: str, label: str | None) -> None:
     """Draw the last mean against the longest axis, with a line for each value of the others."""
     band, scale = band.isel(step=-1), _scale(band, slice(-1, None))
     axes = [str(axis) for axis in band["mean"].dims]
@@ -55,9 +67,11 @@ def sensitivity(ax: Axes, band: xr.Dataset, name: str) -> None:
         band = band.sortby(along)
         x = band[along].values
         ax.set_xscale("log" if x[0] > 0 and x[-1] >= 20 * x[0] else "linear")
-        lines = _lines(ax, band, along, x, name, scale, marker=".")
+        lines = _lines(ax, band, along, x, name, label, scale, marker=".")
     else:
-        lines = _lines(ax, band, along, _ticks(ax.xaxis, band[along]), name, scale, marker="o")
+        lines = _lines(
+            ax, band, along, _ticks(ax.xaxis, band[along]), name, label, scale, marker="o"
+        )
     _finish(ax, lines, along, f"{name} at step {band['step'].item():,}", band)
 
 
@@ -78,7 +92,14 @@ def heatmap(ax: Axes, band: xr.Dataset, name: str) -> None:
 
 
 def _lines(
-    ax: Axes, band: xr.Dataset, along: str, x: Any, name: str, scale: Scale, marker: str = ""
+    ax: Axes,
+    band: xr.Dataset,
+    along: str,
+    x: Any,
+    name: str,
+    label: str | None,
+    scale: Scale,
+    marker: str = "",
 ) -> list[Any]:
     others = [axis for axis in band["mean"].dims if axis != along]
     points = list(np.ndindex(*(band.sizes[axis] for axis in others)))
@@ -89,12 +110,17 @@ def _lines(
     lines = []
     for i, point in enumerate(points):
         one = band.isel(dict(zip(others, point, strict=True)))
-        text = ", ".join(f"{axis} = {label(one[axis].item())}" for axis in others) or name
+        parts = [label] * bool(label) + [f"{axis} = {short(one[axis].item())}" for axis in others]
+        text = ", ".join(map(str, parts)) or name
         if one["lost"].ndim == 0 and one["lost"] > 0:
             text += f" ({100 * one['lost'].item():.3g}% lost)"
-        colour: Any = mpl.colormaps["viridis"](0.9 * i / len(points)) if len(points) > 10 else None
+        style: dict[str, Any] = {}
+        if len(points) > 10:  # more than there are colours: shade by one axis, dash by the rest
+            size = band.sizes[others[0]]
+            style["color"] = mpl.colormaps["viridis"](0.9 * point[0] / size)
+            style["ls"] = LINE_STYLES[i % (len(points) // size) % len(LINE_STYLES)]
         y, low, high = (_drawable(one[column].values, scale) for column in ("mean", "low", "high"))
-        (line,) = ax.plot(x, y, marker=marker, color=colour, label=text)
+        (line,) = ax.plot(x, y, marker=marker, label=text, **style)
         colour = line.get_color()
         # A log scale has no place for a band that reaches 0, so that one mirrors its upper half.
         low = np.where(np.isnan(low), y * (y / high), low) if scale.log else low
@@ -103,6 +129,9 @@ def _lines(
             lost = np.asarray(x)[one["lost"].values > 0]
             row = np.full(len(lost), 0.98 - 0.025 * (i % 8))
             ax.plot(lost, row, "x", color=colour, ms=5, transform=ax.get_xaxis_transform())
+        elif one["lost"] > 0 and np.isfinite(y).any() and np.isnan(y[-1]):
+            end = np.flatnonzero(np.isfinite(y))[-1]
+            ax.plot(x[end], y[end], "x", color=colour)
         lines.append(line)
     return lines[:: math.ceil(len(lines) / MAX_LEGEND_ENTRIES)]
 
@@ -115,32 +144,36 @@ def _show(ax: Axes, values: np.ndarray) -> None:
         ax.set_ylim(min(limits), max(limits))
 
 
-def _guide(ax: Axes, band: xr.Dataset, slope: float) -> list[Any]:
-    """Draw a line of the given slope that ends just above the lowest curve."""
+def _guide(ax: Axes, band: xr.Dataset, guide: float | Rate) -> list[Any]:
+    """Draw a slope that ends just above the lowest curve. A fitted one spans just its window."""
     last = band["mean"].isel(step=-1).values
     last, steps = last[np.isfinite(last) & (last > 0)], band["step"].values
     if not last.size:
         return []
-    x = np.geomspace(max(steps[0], steps[-1] / 300), steps[-1])
-    simple = Fraction(slope).limit_denominator(6)
-    text = f"slope {simple if math.isclose(simple, slope) else f'{slope:.2f}'}"
-    dashes = ["--", "-.", (0, (5, 1, 1, 1, 1, 1))]
-    style: Any = dashes[sum(line.get_color() == "0.3" for line in ax.lines) % len(dashes)]
-    return ax.plot(
-        x, 1.6 * last.min() * (x / x[-1]) ** slope, ls=style, color="0.3", lw=1, label=text
-    )
+    if isinstance(guide, Rate):
+        slope, x = guide.slope, np.geomspace(*guide.window)
+        text = f"fitted slope {slope:.2f}" + " (doubtful: see rate)" * (not guide.reliable)
+    else:
+        slope, x = guide, np.geomspace(max(steps[0], steps[-1] / 300), steps[-1])
+        simple = Fraction(slope).limit_denominator(6)
+        text = f"slope {simple if math.isclose(simple, slope) else f'{slope:.2f}'}"
+    style = LINE_STYLES[1 + sum(line.get_color() == "0.3" for line in ax.lines) % 3]
+    y = 1.6 * last.min() * (x / x[-1]) ** slope
+    return ax.plot(x, y, ls=style, color="0.3", lw=1, label=text)
 
 
 def _points(curve: Any, steps: np.ndarray) -> tuple[Any, Any]:
     if isinstance(curve, xr.DataArray) and curve.dims == ("step",):
         return curve["step"].values, curve.values
+    if isinstance(curve, int | float):
+        return steps, np.full(steps.shape, curve)
     if callable(curve):
         return steps, np.broadcast_to(curve(steps.astype(float)), steps.shape)
     if isinstance(curve, tuple) and len(curve) == 2:
         return curve
     raise TypeError(
-        f"reference is {curve!r:.60}; it must be a function of the step, a DataArray over step, "
-        "a pair (steps, values), or a dict of those"
+        f"reference is {curve!r:.60}; it must be a number, a function of the step, "
+        "a DataArray over step, a pair (steps, values), or a dict of those"
     )
 
 
@@ -170,7 +203,7 @@ def _is_numeric(axis: xr.DataArray) -> bool:
 
 def _ticks(axis: Any, values: xr.DataArray) -> np.ndarray:
     """Put the values at 0, 1, 2, … and return those places."""
-    places, texts = np.arange(len(values)), [label(value) for value in values.values.tolist()]
+    places, texts = np.arange(len(values)), [short(value) for value in values.values.tolist()]
     every = math.ceil(len(values) / 6) if _is_numeric(values) else 1
     axis.set_ticks(places[::every], texts[::every], parse_math=False)
     return places
@@ -178,11 +211,10 @@ def _ticks(axis: Any, values: xr.DataArray) -> np.ndarray:
 
 def _finish(ax: Axes, lines: list[Any], x_name: str, y_name: str, band: xr.Dataset) -> None:
     ax.set_xlabel(x_name, parse_math=False)
-    ax.set_ylabel(y_name, parse_math=False)
+    ax.set_ylabel(y_name if ax.get_ylabel() in ("", y_name) else "mean", parse_math=False)
     lost = float(band["lost"].mean())
     if lost:
-        marks = "" if "step" in band.dims else " (×)"
-        ax.set_title(f"{100 * lost:.3g}% of runs lost{marks}", loc="right", fontsize="small")
+        ax.set_title(f"{100 * lost:.3g}% of runs lost (×)", loc="right", fontsize="small")
     if lines:
         # Entries from an earlier call on these axes stay.
         earlier = ax.get_legend()

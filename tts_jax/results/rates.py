@@ -63,7 +63,7 @@ class Design:
 
     @classmethod
     def choose(cls, steps: np.ndarray, window: Any, log_power: Any) -> "Design":
-        """Take the last decade and check it against the one before, or a window by its halves."""
+        """Check a window of up to a decade against the decade before, a longer one by halves."""
         log_power = real_array("log_power", log_power).item()
         lowest = 2 if log_power else 1  # log k must be positive
 
@@ -74,15 +74,20 @@ class Design:
         if len(steps[between(0, np.inf)]) < 2:
             raise ValueError("a rate needs two recorded steps after the start; lengthen record")
         if window is None:
-            low = min(steps[-1] / 10.1, steps[-2])  # the slack is for steps that were rounded
-            fitted = between(low, steps[-1])
-            return cls(steps, log_power, fitted, between(low / 10, steps[fitted][0]), fitted)
-        ends = real_array("window", window)
-        if ends.shape != (2,) or len(steps[fitted := between(*ends)]) < 2:
+            # The slack is for steps that were rounded.
+            fitted = between(min(steps[-1] / 10.1, steps[-2]), np.inf)
+        else:
+            fitted = between(*_ends(window))
+        if len(steps[fitted]) < 2:
             raise ValueError(
-                f"window is {window}; it must be (first, last) and hold two or more of the "
-                f"recorded steps, which end at {steps[-1]:,}"
+                f"window is {window}; it must hold two or more of the recorded steps, which end "
+                f"at {steps[-1]:,}"
             )
+        first, last = steps[fitted][[0, -1]]
+        if window is None or last <= 10.1 * first:
+            before = between(min(first / 10.1, steps[max(fitted.start - 1, 0)]), first)
+            if window is None or len(steps[before]) > 1:
+                return cls(steps, log_power, fitted, before, fitted)
         inside = np.log(steps[fitted])
         middle = fitted.start + int(np.abs(inside - (inside[0] + inside[-1]) / 2).argmin())
         halves = slice(fitted.start, middle + 1), slice(middle, fitted.stop)
@@ -93,6 +98,14 @@ class Design:
         x = np.log(self.steps[part])
         y = np.log(means) - (self.log_power * np.log(x) if self.log_power else 0)
         return y @ (x - x.mean()) / np.sum((x - x.mean()) ** 2)
+
+
+def _ends(window: Any) -> tuple[float, float]:
+    try:
+        first, last = window
+        return float(first or 0), float(np.inf if last is None else last)
+    except (TypeError, ValueError):
+        raise ValueError(f"window is {window}; it must be two steps, (first, last)") from None
 
 
 @np.errstate(all="ignore")
@@ -123,7 +136,7 @@ def fit_rate(values: np.ndarray, diverged: np.ndarray, design: Design, survivors
         notes.append("too few runs, or too noisy a mean, for an interval; use more seeds")
     doubts = (
         _transient(mean, resample, design, len(values)),
-        _stalled(mean, slope, design),
+        _stalled(mean, abs(slope) - np.nan_to_num(radius), design),
         _heavy_tailed(values[:, design.window]),
     )
     return answer(slope, slope - radius, slope + radius, notes=(*notes, *filter(None, doubts)))
@@ -158,20 +171,24 @@ def _transient(mean: np.ndarray, resample: Any, design: Design, runs: int) -> st
     changes = np.subtract(*(design.slopes(resample(part), part) for part in parts))
     if abs(after - before) <= np.fmax(3 * _unbias(runs) * np.std(changes), 0.02):
         return None
+    if after > max(before, 0):
+        return f"the mean is growing ever faster, with slope {after:.2f}; the runs may be diverging"
     return (
         f"still in a transient: the slope is {before:.2f} before step "
         f"{design.steps[design.later][0]:,} and {after:.2f} after it; run longer"
     )
 
 
-def _stalled(mean: np.ndarray, slope: float, design: Design) -> str | None:
+def _stalled(mean: np.ndarray, least_slope: float, design: Design) -> str | None:
     steps, so_far = design.steps[design.window], mean[: design.window.stop]
     if so_far.max() < 2 * so_far.min():
         return (
             "the curve has barely moved, by less than a factor of 2; use larger steps or run longer"
         )
-    if abs(slope) * math.log(steps[-1] / steps[0]) < 0.1:
-        return "the curve has barely moved within the window: it is on a plateau"
+    if least_slope * math.log(steps[-1] / steps[0]) < 0.1:
+        return (
+            "the curve has barely moved within the window, beyond its noise: it may be on a plateau"
+        )
     return None
 
 

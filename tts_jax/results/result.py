@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -96,13 +96,21 @@ class Result:
                 "or pass survivors=True"
             )
         point = np.unravel_index(np.argmin(np.where(means < np.inf, means, np.inf)), means.shape)
+        if lost := band["lost"].values[point]:
+            warn(f"the best setting lost {lost:.1%} of its runs", UserWarning)
         return {axis: self.data[axis][i].item() for axis, i in zip(self.axes, point, strict=True)}
 
-    def sel(self, **labels: Any) -> "Result":
-        """Keep some settings of a sweep, by label as in xarray: `grid.sel(**grid.best())`."""
-        for name in labels:
-            one_of("axis", name, self.axes)
-        runs = self.data["diverged"]
+    def sel(self, labels: Mapping[str, Any] | None = None, /, **more: Any) -> "Result":
+        """Keep some settings of a sweep, by a label, a list or a slice: `grid.sel(noise=2)`."""
+        labels, runs = {**(labels or {}), **more}, self.data["diverged"]
+        for name, wanted in labels.items():
+            axis = self.data[one_of("axis", name, self.axes)]
+            try:
+                found = axis.sel({name: wanted}).size
+            except KeyError:
+                found = 0
+            if not found:
+                raise KeyError(f"{name} has no value {wanted}; choose from {axis.values.tolist()}")
         numbers = runs.copy(data=np.arange(runs.size).reshape(runs.shape)).sel(labels).values
         final = {
             path: x.reshape(runs.size, *x.shape[runs.ndim :])[numbers]
@@ -118,6 +126,7 @@ class Result:
         slopes: float | Sequence[float] | None = None,
         reference: Any = None,
         survivors: bool = False,
+        label: str | None = None,
         ax: "Axes | None" = None,
     ) -> "Axes":
         """Draw the mean with its band, and return the Matplotlib axes.
@@ -129,6 +138,7 @@ class Result:
             slopes: reference slopes for "curves". By default, a single run's fitted slope.
             reference: other curves for "curves": a function of the step, a DataArray over
                 `step`, a pair (steps, values), or a dict of those by label.
+            label: the name in the legend, for several results on one `ax`.
         """
         import matplotlib.pyplot as plt  # slow to import, and batch jobs do without it
 
@@ -144,11 +154,15 @@ class Result:
         name = f"mean {metric}" + " of the survivors" * survivors
         if ax is None:
             ax = plt.subplots(layout="constrained")[1]
-        if kind == "curves":
-            guides = self._fitted_slope(metric, survivors) if slopes is None else slopes
-            plots.curves(ax, band, name, real_array("slopes", guides).ravel().tolist(), reference)
+        if kind == "heatmap":
+            plots.heatmap(ax, band, name)
+        elif kind == "sensitivity":
+            plots.sensitivity(ax, band, name, label)
+        elif slopes is None:
+            plots.curves(ax, band, name, label, self._fit(metric, survivors), reference)
         else:
-            getattr(plots, kind)(ax, band, name)
+            guides = real_array("slopes", slopes).ravel().tolist()
+            plots.curves(ax, band, name, label, guides, reference)
         return ax
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -164,13 +178,13 @@ class Result:
     def _metric(self, metric: str | None) -> str:
         return self.metrics[0] if metric is None else one_of("metric", metric, self.metrics)
 
-    def _fitted_slope(self, metric: str, survivors: bool) -> list[float]:
+    def _fit(self, metric: str, survivors: bool) -> list[Rate]:
         steps = self.data["step"].values
         if self.axes or np.count_nonzero(steps) < 2:
             return []
         values, diverged = self.data[metric].values, self.data["diverged"].values
-        slope = fit_rate(values, diverged, Design.choose(steps, None, 0), survivors).slope
-        return [slope] if np.isfinite(slope) else []
+        rate = fit_rate(values, diverged, Design.choose(steps, None, 0), survivors)
+        return [rate] if np.isfinite(rate.slope) else []
 
     def _rate_table(self, rates: list[Rate]) -> xr.Dataset:
         template = self.data["diverged"].isel(seed=0, drop=True)

@@ -6,7 +6,7 @@ import tempfile
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xarray as xr
 
@@ -50,9 +50,17 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
 
 def read(path: str | os.PathLike[str]) -> Contents:
     source = Path(path).expanduser()
-    source.open("rb").close()  # a missing or forbidden file keeps its own error
-    data = _read_group(source, None)
-    version = data.attrs.pop("tts_jax_format", None)
+    # Given a path, xarray may serve a handle that it holds to a file since replaced.
+    with source.open("rb") as file:
+        data = _read_group(file, None)
+        _check_version(source, data.attrs.pop("tts_jax_format", None))
+        states = _read_group(file, _STATES).values()
+    settings, versions = (json.loads(data.attrs.pop(name)) for name in ("settings", "versions"))
+    final = {tuple(map(tuple, json.loads(x.attrs["path"]))): x.values for x in states}
+    return data, final, settings, versions
+
+
+def _check_version(source: Path, version: int | None) -> None:
     if version is None:
         raise ValueError(f"{source} is a netCDF file, but not one that Result.save wrote")
     if version != FORMAT_VERSION:
@@ -60,10 +68,6 @@ def read(path: str | os.PathLike[str]) -> Contents:
             f"{source} has format version {version}, and this release reads {FORMAT_VERSION}; "
             "upgrade tts_jax"
         )
-    settings, versions = (json.loads(data.attrs.pop(name)) for name in ("settings", "versions"))
-    states = _read_group(source, _STATES).values()
-    final = {tuple(map(tuple, json.loads(x.attrs["path"]))): x.values for x in states}
-    return data, final, settings, versions
 
 
 # No escaped name can be this, so it cannot clash with a metric or an axis.
@@ -77,11 +81,14 @@ def _write_group(path: Path, data: xr.Dataset, **options: Any) -> None:
     data.to_netcdf(path, engine="h5netcdf", encoding=checksums, **options)
 
 
-def _read_group(path: Path, group: str | None) -> xr.Dataset:
+def _read_group(file: BinaryIO, group: str | None) -> xr.Dataset:
     try:
-        data = xr.load_dataset(path, engine="h5netcdf", group=group)
+        file.seek(0)
+        data = xr.load_dataset(file, engine="h5netcdf", group=group)
     except (OSError, ValueError, KeyError, RuntimeError) as error:
-        raise ValueError(f"{path} is truncated, damaged or not a saved result: {error}") from error
+        raise ValueError(
+            f"{file.name} is truncated, damaged or not a saved result: {error}"
+        ) from error
     return _renamed(data.drop_encoding(), urllib.parse.unquote)
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 from tts_jax.results import statistics
 
 
-def label(value: Any) -> str:
+def short(value: Any) -> str:
     """Write one value of an axis."""
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
@@ -23,7 +23,7 @@ def rows(data: xr.Dataset, settings: dict[str, Any], backend: str) -> list[tuple
         ("lost", f"{int(diverged.sum()):,} of {diverged.size:,} ({float(diverged.mean()):.2%})"),
     ]
     for axis in diverged.dims[:-1]:
-        values = [label(value) for value in data[axis].values.tolist()]
+        values = [short(value) for value in data[axis].values.tolist()]
         shown = values if len(values) <= 6 else [*values[:3], "…", values[-1]]
         lines.append((str(axis), f"{len(values)} values: {', '.join(shown)}"))
     end = data.isel(step=[-1])

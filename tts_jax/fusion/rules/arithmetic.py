@@ -37,6 +37,9 @@ for _name in PRIMITIVES.keys() - {"mul"}:
     elementwise(_name)(_instruction(_name))
 elementwise("add_any")(_instruction("add"))
 elementwise("square")(lambda emit, x: emit.op("mul", x, x))
+elementwise("one_minus_square")(
+    lambda emit, x: emit.op("mul", emit.op("add", 1, x), emit.op("sub", 1, x))
+)
 elementwise("rsqrt")(lambda emit, x: emit.op("divide", 1, emit.op("sqrt", x)))
 elementwise("not")(lambda emit, x: emit.op("xor", x, -1))
 elementwise("is_finite")(lambda emit, x: emit.op("lt", emit.op("abs", x), np.inf))
@@ -88,11 +91,18 @@ def _integer_pow(emit: Emitter, x: Value, *, y: int) -> Value:
     return emit.op("divide", 1, power) if y < 0 else power
 
 
+@elementwise("polynomial")
+def _polynomial(emit: Emitter, x: Value, *coefficients: Value) -> Value:
+    return functools.reduce(
+        lambda total, c: emit.op("add", emit.op("mul", total, x), c), reversed(coefficients)
+    )
+
+
 @elementwise("div")
 def _div(emit: Emitter, x: Value, y: Value) -> Value:
     if x.dtype.kind == "f":
         return emit.op("divide", x, y)
-    return emit.op("select", emit.op("eq", y, 0), -1, emit.op("divide", x, _divisor(emit, x, y)))
+    return emit.op("select", emit.op("eq", y, 0), -1, emit.op("quotient", x, _divisor(emit, x, y)))
 
 
 @elementwise("rem")

@@ -111,7 +111,8 @@ def _gather(
         window = _Window(x, corner, slice_sizes)
         values = window.read()
         if mode == Mode.FILL_OR_DROP:
-            if not np.isscalar(fill_value):
+            # JAX fills each word of a key, which is one uint64 here.
+            if not np.isscalar(fill_value) or (x.dtype == np.uint64 and fill_value == 2**32 - 1):
                 raise UnsupportedError(f"fill_value={fill_value}")
             values = window.where_inside(values, constant(fill_value, x.dtype))
         slices.append(values.squeeze((*collapsed, *batch_axes)))

@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from tts_jax.fusion.emitter import Emitter, UnsupportedError, Value, Values, constant, each
 from tts_jax.fusion.interpreter import rule
@@ -70,12 +72,27 @@ rule("argmin")(_position("lt"))
 
 @rule("dot_general")
 def _dot(
-    emit: Emitter, x: Values, y: Values, *, dimension_numbers: Any, preferred_element_type: Any
+    emit: Emitter,
+    x: Values,
+    y: Values,
+    *,
+    dimension_numbers: Any,
+    preferred_element_type: Any,
+    precision: Any,
 ) -> Values:
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        raise UnsupportedError(f"precision={precision}")
+
+    def widen(value: Value) -> Value:
+        dtype = preferred_element_type or value.dtype
+        if jnp.promote_types(value.dtype, dtype) != dtype:
+            raise UnsupportedError(f"a result narrower than {value.dtype}")
+        return emit.convert(value, dtype)
+
     def arrange(array: Values, summed: Sequence[int], batch: Sequence[int]) -> Values:
         """Convert, and order the axes as (batch…, free…, summed)."""
         free = [axis for axis in range(array.ndim) if axis not in (*batch, *summed)]
-        array = each(lambda v: emit.convert(v, preferred_element_type or v.dtype), array)
+        array = each(widen, array)
         return _rows(array.transpose(*batch, *free, *summed), range(-len(summed), 0))
 
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers

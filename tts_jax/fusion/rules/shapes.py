@@ -10,6 +10,9 @@ from tts_jax.fusion.interpreter import rule
 
 _ONE_LINERS: dict[str, Callable[..., Any]] = {
     "copy": lambda _, x: x,
+    "random_clone": lambda _, x: x,
+    "name": lambda _, x, *, name: x,
+    "device_put": lambda _, *xs, **placement: list(xs),
     "stop_gradient": lambda _, x: x,
     "optimization_barrier": lambda _, *xs: list(xs),
     "squeeze": lambda _, x, *, dimensions: x.squeeze(dimensions),
@@ -24,6 +27,7 @@ _ONE_LINERS: dict[str, Callable[..., Any]] = {
     "unstack": lambda _, x, *, axis: list(np.moveaxis(x, axis, 0)),
     "split": lambda _, x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "empty": lambda _, *, shape, dtype: np.full(shape, constant(0, dtype)),
+    "empty2": lambda _, *, dtype, memory_space: constant(0, dtype),
 }
 for _name, _lower in _ONE_LINERS.items():
     rule(_name)(_lower)
