@@ -139,7 +139,7 @@ def run_block(block: Block) -> Iterator[int]:
     carry, advance, measure = bind("start", seed)(), bind("advance", seed), bind("measure")
 
     columns = {step: i for i, step in enumerate(study.record.tolist())}
-    checks = {*log_steps()[log_steps() <= study.steps].tolist(), study.steps}
+    checks = set(log_steps(study.steps).tolist())
     k, chunk = 0, 1
     for stop in sorted({*checks, *columns}):
         while True:

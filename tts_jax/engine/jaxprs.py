@@ -24,6 +24,15 @@ def equations(closed: Any) -> Iterator[Any]:
     return (equation for inner in nested(closed) for equation in inner.eqns)
 
 
+def constants(closed: Any) -> Iterator[Any]:
+    return (x for inner in nested(closed) for x in getattr(inner, "consts", ()))
+
+
+def literals(closed: Any) -> Iterator[Any]:
+    atoms = [*(x for equation in equations(closed) for x in equation.invars), *closed.jaxpr.outvars]
+    return (atom for atom in atoms if isinstance(atom, Literal))
+
+
 def largest_array(closed: Any) -> int:
     """Return the most entries in any value that a jaxpr computes."""
     sizes = (getattr(x.aval, "size", 1) for equation in equations(closed) for x in equation.outvars)
@@ -32,9 +41,7 @@ def largest_array(closed: Any) -> int:
 
 def numbers_in(closed: Any) -> list[bytes]:
     """Return a digest of each constant and literal."""
-    constants = [x for inner in nested(closed) for x in getattr(inner, "consts", ())]
-    atoms = [*(x for e in equations(closed) for x in e.invars), *closed.jaxpr.outvars]
-    return [_digest(x) for x in constants + [x.val for x in atoms if isinstance(x, Literal)]]
+    return [_digest(x) for x in (*constants(closed), *(x.val for x in literals(closed)))]
 
 
 def fingerprint(value: Any) -> Hashable:

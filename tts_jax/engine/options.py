@@ -1,6 +1,5 @@
 """The options of a study, checked before any work."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -46,17 +45,16 @@ def as_seeds(seeds: Any) -> np.ndarray:
 
 def as_record(record: Any, steps: int) -> np.ndarray:
     if record is None:
-        return np.append(log_steps()[log_steps() < steps], steps)
+        return log_steps(steps)
     if not _is_sequence(record):
         raise TypeError(f"record is {record!r}; it must list steps, such as [0, {steps}]")
     return np.unique(_whole_numbers("record", record, steps))
 
 
-@functools.cache
-def log_steps() -> np.ndarray:
-    """Return 0, then about ten steps a decade with every power of ten among them."""
+def log_steps(last: int) -> np.ndarray:
+    """Return 0, about ten steps a decade with every power of ten among them, and the last."""
     steps = {round(10 ** (tenth / 10) * 10**decade) for decade in range(16) for tenth in range(10)}
-    return np.array([0, *sorted(steps)])
+    return np.array(sorted({0, last, *(step for step in steps if step < last)}))
 
 
 def as_metrics(metrics: Any) -> tuple[str, ...] | None:
@@ -74,9 +72,14 @@ def as_axes(axes: Any) -> dict[str, Axis]:
     return {name: _axis(name, values) for name, values in axes.items()}
 
 
-def _axis(name: Any, values: Any) -> Axis:
+def check_key(owner: str, name: Any) -> None:
+    """Refuse a name that an axis or a metric cannot have in a result."""
     if not isinstance(name, str) or not name or name in RESERVED_NAMES:
-        raise ValueError(f"axes has the key {name!r}; use a string other than {RESERVED_NAMES}")
+        raise ValueError(f"{owner} has the key {name!r}; use a string other than {RESERVED_NAMES}")
+
+
+def _axis(name: Any, values: Any) -> Axis:
+    check_key("axes", name)
     if not _is_sequence(values) or isinstance(values, set | frozenset):
         raise TypeError(f"axes[{name!r}] is {values!r:.60}; it must be a list of values")
     if isinstance(values, range):

@@ -20,10 +20,10 @@ from jax import Array, lax
 from tts_jax._precision import is_key
 from tts_jax.engine.groups import Group, from_plain, to_plain
 from tts_jax.engine.jaxprs import numbers_in
-from tts_jax.engine.options import RESERVED_NAMES
-from tts_jax.engine.tracing import Program, afresh, trace
+from tts_jax.engine.options import check_key
+from tts_jax.engine.tracing import Program, afresh, stage, trace
 
-# Every run is checked at the multiples of this, at `options.log_steps`, and at its end.
+# Every run is checked at the multiples of this, and at `options.log_steps`.
 CHECK_EVERY = 64
 # A span must not cross a multiple of this: the high half of the step is folded in once.
 EPOCH = 2**32
@@ -140,11 +140,11 @@ def _state_shapes(group: Group, numbers: Any, seed: Any) -> Any:
         following = algorithm.step(state, seed, key)
         return jax.tree.map(widest, state, following), following
 
-    def traced() -> Any:
-        return jax.jit(lambda *args: settle(*args)).trace(numbers, seed).lojax
+    def numbers_again() -> list[bytes]:
+        return numbers_in(stage(settle, numbers, seed).jaxpr)
 
-    first = traced()
-    if not group.is_built_in() and numbers_in(first.jaxpr) != numbers_in(traced().jaxpr):
+    first = stage(settle, numbers, seed)
+    if not group.is_built_in() and numbers_in(first.jaxpr) != numbers_again():
         raise ValueError(
             "the problem's code gives other numbers at each call, as np.random does; it is called "
             "only to be compiled, so every step would see one value. "
@@ -174,10 +174,7 @@ def _checked(metrics: Any) -> dict[str, Array]:
     if not isinstance(metrics, Mapping) or not metrics:
         raise TypeError(f"metrics returns {metrics!r:.60}; it must return a dict of named scalars")
     for name, value in metrics.items():
-        if not isinstance(name, str) or not name or name in RESERVED_NAMES:
-            raise ValueError(
-                f"metrics has the key {name!r}; use a string other than {RESERVED_NAMES}"
-            )
+        check_key("metrics", name)
         if jnp.size(value) != 1 or jnp.iscomplexobj(value):
             raise ValueError(
                 f"metrics[{name!r}] is {jax.typeof(value)}; it must be one real number"

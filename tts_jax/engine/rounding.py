@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 
 from tts_jax._precision import PrecisionWarning
 from tts_jax._warn import warn
-from tts_jax.engine.jaxprs import equations, nested
+from tts_jax.engine.jaxprs import constants, equations
 
 # Hashes of the constants that stayed float32 after clearing, so that it is done once for each.
 _genuine: set[int] = set()
@@ -44,13 +44,12 @@ def trace_unrounded(trace: Callable[[], Any]) -> Any:
 
 
 def _suspects(closed: ClosedJaxpr) -> set[int]:
-    constants = [x for x in _float32_constants(closed) if not isinstance(x, jax.Array)]
-    return {hash(np.asarray(x).tobytes()) for x in constants}
+    from_numpy = [x for x in _float32_constants(closed) if not isinstance(x, jax.Array)]
+    return {hash(np.asarray(x).tobytes()) for x in from_numpy}
 
 
 def _float32_constants(closed: ClosedJaxpr) -> Iterator[Any]:
-    for inner in nested(closed):
-        yield from (x for x in getattr(inner, "consts", ()) if x.dtype == np.float32)
+    yield from (x for x in constants(closed) if x.dtype == np.float32)
     for equation in equations(closed):
         atoms = [*equation.invars, *equation.outvars]
         # A float32 literal among float32 values, as in `tts.random`, is meant.

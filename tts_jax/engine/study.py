@@ -102,7 +102,7 @@ def sweep(
     settings = _build_settings(build, grid)
     with float64_scope():
         plans = list(_plan(settings, wanted))
-        probes = options.as_record(None, steps - 1)
+        probes = options.log_steps(steps - 1)
         for setting in settings:
             jax.tree.unflatten(*setting).check(probes)
     names = _metric_names([programs for _, programs in plans], wanted, grid)

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from tts_jax.engine.groups import from_plain, to_plain
-from tts_jax.engine.jaxprs import equations, fingerprint, largest_array, nested
+from tts_jax.engine.jaxprs import fingerprint, largest_array, literals, nested
 from tts_jax.engine.rounding import trace_unrounded
 
 
@@ -44,9 +44,14 @@ def afresh() -> AbstractContextManager[None]:
     return _study(next(_studies))
 
 
+def stage(function: Callable[..., Any], *examples: Any) -> Any:
+    """Return the `jaxpr` and `out_info` of a function, under a new identity that no cache knows."""
+    return jax.jit(lambda *args: function(*args)).trace(*examples).lojax
+
+
 def trace(function: Callable[..., Any], *examples: Any) -> Program:
     """Trace a function of pytrees of plain arrays. Call it inside `float64_scope`."""
-    traced = trace_unrounded(lambda: jax.jit(lambda *args: function(*args)).trace(*examples).lojax)
+    traced = trace_unrounded(lambda: stage(function, *examples))
     closed = traced.jaxpr
     constants = [np.array(to_plain(x)) for x in closed.consts]
     if closed.consts:
@@ -62,7 +67,7 @@ def _with_constants_as_inputs(closed: ClosedJaxpr, constants: Sequence[np.ndarra
         return jax.core.eval_jaxpr(closed.jaxpr, consts, *arguments)
 
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in constants]
-    return jax.jit(call).trace(shapes, closed.in_avals).lojax.jaxpr
+    return stage(call, shapes, closed.in_avals).jaxpr
 
 
 def _release_arrays(closed: ClosedJaxpr) -> None:
@@ -73,7 +78,6 @@ def _release_arrays(closed: ClosedJaxpr) -> None:
     for inner in nested(closed):
         for i, x in enumerate(getattr(inner, "consts", ())):
             inner.consts[i] = np.array(x) if isinstance(x, np.ndarray) else x
-    for equation in equations(closed):
-        for atom in equation.invars:
-            if isinstance(getattr(atom, "val", None), np.ndarray) and not atom.aval.weak_type:
-                atom.val = np.array(atom.val)[()]
+    for literal in literals(closed):
+        if isinstance(literal.val, np.ndarray) and not literal.aval.weak_type:
+            literal.val = np.array(literal.val)[()]

@@ -16,6 +16,8 @@ from tts_jax._arguments import real_array
 from tts_jax.results.statistics import t_quantile
 
 RESAMPLES = 1000
+# A factor of ten, with slack for recorded steps that were rounded.
+DECADE = 10.1
 # More runs than this are resampled in this many groups, which bounds the cost.
 MAX_GROUPS = 1024
 # With fewer runs the largest 5% cannot tell a heavy tail from chance.
@@ -74,8 +76,7 @@ class Design:
         if len(steps[between(0, np.inf)]) < 2:
             raise ValueError("a rate needs two recorded steps after the start; lengthen record")
         if window is None:
-            # The slack is for steps that were rounded.
-            fitted = between(min(steps[-1] / 10.1, steps[-2]), np.inf)
+            fitted = between(min(steps[-1] / DECADE, steps[-2]), np.inf)
         else:
             fitted = between(*_ends(window))
         if len(steps[fitted]) < 2:
@@ -84,8 +85,8 @@ class Design:
                 f"at {steps[-1]:,}"
             )
         first, last = steps[fitted][[0, -1]]
-        if window is None or last <= 10.1 * first:
-            before = between(min(first / 10.1, steps[max(fitted.start - 1, 0)]), first)
+        if window is None or last <= DECADE * first:
+            before = between(min(first / DECADE, steps[max(fitted.start - 1, 0)]), first)
             if window is None or len(steps[before]) > 1:
                 return cls(steps, log_power, fitted, before, fitted)
         inside = np.log(steps[fitted])

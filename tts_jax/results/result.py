@@ -40,7 +40,7 @@ class Result:
 
     @property
     def backend(self) -> str:
-        """ "fused", "scan", or "fused+scan" for a sweep that used both."""
+        """The back end: "fused", "scan", or "fused+scan" for a sweep that used both."""
         return "+".join(sorted({group["backend"] for group in self.settings["algorithms"]}))
 
     @property
@@ -73,17 +73,13 @@ class Result:
         reason to doubt a slope is in its `notes` and is raised as a `RateWarning` too.
         """
         metric = self._metric(metric)
-        design = Design.choose(self.data["step"].values, window, log_power)
-        values, diverged = self.data[metric].values, self.data["diverged"].values
-        grid = diverged.shape[:-1]
-        rates = [fit_rate(values[i], diverged[i], design, survivors) for i in np.ndindex(grid)]
+        rates = self._rates(metric, window, log_power, survivors)
         doubtful = [rate for rate in rates if rate.notes]
         if doubtful:
-            where = f" at {len(doubtful)} of {len(rates)} settings (see .notes); the first" * bool(
-                grid
-            )
+            count = f" at {len(doubtful)} of {len(rates)} settings (see .notes); the first"
+            where = count if self.axes else ""
             warn(f"the rate of {metric!r}{where}: {'; '.join(doubtful[0].notes)}", RateWarning)
-        return self._rate_table(rates) if grid else rates[0]
+        return self._rate_table(rates) if self.axes else rates[0]
 
     def best(self, metric: str | None = None, *, survivors: bool = False) -> dict[str, Any]:
         """Return the setting of a sweep with the least mean at the last recorded step."""
@@ -136,8 +132,8 @@ class Result:
                 last mean against an axis; the default for `sweep`) or "heatmap" (the default
                 for two axes of more than six values each).
             slopes: reference slopes for "curves". By default, a single run's fitted slope.
-            reference: other curves for "curves": a function of the step, a DataArray over
-                `step`, a pair (steps, values), or a dict of those by label.
+            reference: other curves for "curves": a number, a function of the step, a DataArray
+                over `step`, a pair (steps, values), or a dict of those by label.
             label: the name in the legend, for several results on one `ax`.
         """
         import matplotlib.pyplot as plt  # slow to import, and batch jobs do without it
@@ -145,10 +141,13 @@ class Result:
         from tts_jax.results import plots
 
         metric, grid = self._metric(metric), self.data["diverged"].shape[:-1]
-        fitting = ["curves", *["sensitivity"] * bool(grid), *["heatmap"] * (len(grid) == 2)]
         if not grid or slopes is not None or reference is not None:
-            fitting = ["curves"]
-        default = fitting[-1] if min(grid, default=0) > 6 else fitting[:2][-1]
+            fitting, default = ["curves"], "curves"
+        elif len(grid) == 2:
+            fitting = ["curves", "sensitivity", "heatmap"]
+            default = "heatmap" if min(grid) > 6 else "sensitivity"
+        else:
+            fitting, default = ["curves", "sensitivity"], "sensitivity"
         kind = one_of(f"kind (with {len(grid)} axes and these options)", kind or default, fitting)
         band = self.band(metric, survivors=survivors)
         name = f"mean {metric}" + " of the survivors" * survivors
@@ -159,7 +158,7 @@ class Result:
         elif kind == "sensitivity":
             plots.sensitivity(ax, band, name, label)
         elif slopes is None:
-            plots.curves(ax, band, name, label, self._fit(metric, survivors), reference)
+            plots.curves(ax, band, name, label, self._default_guides(metric, survivors), reference)
         else:
             guides = real_array("slopes", slopes).ravel().tolist()
             plots.curves(ax, band, name, label, guides, reference)
@@ -178,13 +177,17 @@ class Result:
     def _metric(self, metric: str | None) -> str:
         return self.metrics[0] if metric is None else one_of("metric", metric, self.metrics)
 
-    def _fit(self, metric: str, survivors: bool) -> list[Rate]:
-        steps = self.data["step"].values
-        if self.axes or np.count_nonzero(steps) < 2:
-            return []
+    def _rates(self, metric: str, window: Any, log_power: float, survivors: bool) -> list[Rate]:
+        """Fit each setting, in the order of the flattened grid."""
+        design = Design.choose(self.data["step"].values, window, log_power)
         values, diverged = self.data[metric].values, self.data["diverged"].values
-        rate = fit_rate(values, diverged, Design.choose(steps, None, 0), survivors)
-        return [rate] if np.isfinite(rate.slope) else []
+        points = np.ndindex(diverged.shape[:-1])
+        return [fit_rate(values[i], diverged[i], design, survivors) for i in points]
+
+    def _default_guides(self, metric: str, survivors: bool) -> list[Rate]:
+        if self.axes or np.count_nonzero(self.data["step"].values) < 2:
+            return []
+        return [rate for rate in self._rates(metric, None, 0, survivors) if np.isfinite(rate.slope)]
 
     def _rate_table(self, rates: list[Rate]) -> xr.Dataset:
         template = self.data["diverged"].isel(seed=0, drop=True)
