@@ -11,6 +11,7 @@ from tts_jax.fusion import UnsupportedError
 from tts_jax.problems.base import LinearProblem, TwoTimeScaleProblem
 from tts_jax.problems.gaussian_linear import GaussianLinear
 from tts_jax.problems.lqr import LQR
+from tts_jax.problems.sparse import Sparse
 from tts_jax.results.rates import Rate, RateWarning
 from tts_jax.results.result import Result, load
 from tts_jax.schedules import PowerLaw
@@ -27,6 +28,7 @@ __all__ = [
     "Rate",
     "RateWarning",
     "Result",
+    "Sparse",
     "TwoTimeScaleProblem",
     "TwoTimeScaleSGD",
     "UnsupportedError",

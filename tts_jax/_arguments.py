@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.sparse
 
 
 def is_traced(tree: Any) -> bool:
@@ -31,6 +32,18 @@ def real_array(name: str, value: Any) -> np.ndarray:
     if not np.isfinite(array).all():
         index = np.argwhere(~np.isfinite(array))[0].tolist()
         raise ValueError(f"{name}{index or ''} is {array[tuple(index)]}; it must be finite")
+    return array
+
+
+def real_sparse(name: str, value: Any) -> scipy.sparse.coo_array:
+    """Return a float64 copy of a SciPy sparse array, with no repeated or zero entries."""
+    array = scipy.sparse.coo_array(value, copy=True)
+    for i in np.flatnonzero(~np.isfinite(array.data))[:1]:
+        index = [int(axis[i]) for axis in array.coords]
+        raise ValueError(f"{name}{index} is {array.data[i]}; it must be finite")
+    array.data = real_array(name, array.data)
+    array.sum_duplicates()
+    array.eliminate_zeros()
     return array
 
 
@@ -100,6 +113,11 @@ def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
         hint = ", so round it" if low <= value <= high else ""
         raise ValueError(f"{name} is {value}; it must be a whole number from {low} to {high}{hint}")
     return int(value)
+
+
+def step_count(name: str, value: Any, low: int = 0) -> Any:
+    """Return a number of steps as an array leaf, so that a new one compiles nothing."""
+    return value if is_traced(value) else np.array(whole_number(name, value, low))
 
 
 def check_instance(name: str, value: Any, base: type, example: str) -> None:

@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from tts_jax._arguments import check_instance, is_traced, real_array, shaped
+from tts_jax._arguments import check_instance, is_traced, real_array, shaped, step_count
+from tts_jax.algorithms.averaging import Averager, with_last
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.problems.base import LinearProblem, shaped_like
 from tts_jax.schedules import StepSize, as_step_size, check_step_size, step_size_at
@@ -20,15 +21,20 @@ from tts_jax.schedules import StepSize, as_step_size, check_step_size, step_size
 
 class LSAState(NamedTuple):
     theta: Array
-    average: Array
+    averager: Averager
     x: PyTree
+
+    @property
+    def average(self) -> Array:
+        return self.averager.mean(self.theta)
 
 
 class LSA(Algorithm):
-    """Averaged linear SA from θ₀ = `initial`, which is zero by default.
+    """Averaged linear SA from θ₀ = `initial`, which is the problem's `initial` or else zero.
 
     `step_size` is a constant in the paper; a schedule works too. Each metric of the problem is
-    taken at the average, and again, with the prefix `last_`, at the last iterate.
+    taken at the average, and again, with the prefix `last_`, at the last iterate. The
+    average leaves out the first `burn_in` iterates; until they have passed it is the last iterate.
 
     >>> import tts_jax as tts
     >>> lsa = LSA(tts.GaussianLinear(A=1, b=4), step_size=0.5)
@@ -40,36 +46,41 @@ class LSA(Algorithm):
     problem: LinearProblem
     step_size: StepSize
     initial: ArrayLike
+    burn_in: ArrayLike
 
-    def __init__(self, problem: LinearProblem, step_size: StepSize, *, initial: Any = None):
+    def __init__(
+        self, problem: LinearProblem, step_size: StepSize, *, initial: Any = None, burn_in: int = 0
+    ):
         check_instance("problem", problem, LinearProblem, "tts.GaussianLinear(...)")
         self.problem = problem
         self.step_size = as_step_size("step_size", step_size)
+        initial = getattr(problem, "initial", None) if initial is None else initial
         self.initial = _initial(initial, getattr(problem, "optimum", None))
+        self.burn_in = step_count("burn_in", burn_in)
 
     def init(self, key: Array) -> LSAState:
-        theta = jnp.asarray(self.initial, float)
-        return LSAState(theta, theta, jax.tree.map(jnp.asarray, self.problem.init_sample(key)))
+        theta = self.problem.extend(jnp.asarray(self.initial, float))
+        x = jax.tree.map(jnp.asarray, self.problem.init_sample(key))
+        return LSAState(theta, Averager.start(theta), x)
 
     def step(self, state: LSAState, k: ArrayLike, key: Array) -> LSAState:
         """Draw a sample, move θ along its direction, and add the new θ to the average."""
-        theta, average, x = state
+        theta, averager, x = state
         x = shaped_like(x, self.problem.next_sample(key, x), "next_sample", "init_sample")
         direction = shaped_like(theta, self.problem.direction(theta, x), "direction", "theta")
-        theta = theta + step_size_at(self.step_size, k) * direction
-        weight = 1 / (jnp.asarray(k, float) + 2)
-        return LSAState(theta, average + weight * (theta - average), x)
+        new = theta + step_size_at(self.step_size, k) * direction
+        return LSAState(new, averager.record(theta, new, k + 1 - self.burn_in, direction), x)
 
     def measure(self, state: LSAState) -> dict[str, Array]:
-        average, last = self.problem.metrics(state.average), self.problem.metrics(state.theta)
-        check_instance("what metrics returns", last, dict, '{"error": ...}')
-        return average | {f"last_{name}": x for name, x in last.items()}
+        iterates = self.iterates(state)
+        return with_last(*(self.problem.metrics(iterates[name]) for name in ("average", "theta")))
 
     def iterates(self, state: LSAState) -> dict[str, PyTree]:
-        return {"theta": state.theta, "average": state.average}
+        restrict = self.problem.restrict
+        return {"theta": restrict(state.theta), "average": restrict(state.average)}
 
     def in_domain(self, state: LSAState) -> ArrayLike:
-        return self.problem.in_domain(state.theta)
+        return self.problem.in_domain(self.problem.restrict(state.theta))
 
     def check(self, steps: np.ndarray) -> None:
         self.problem.check()

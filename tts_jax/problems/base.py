@@ -12,6 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from tts_jax._arguments import is_traced
+from tts_jax.problems.sparse import is_sparse, moved
+
 
 class Problem(eqx.Module):
     """The part that every problem shares. A subclass may also set `optimum`, the solution θ*."""
@@ -34,7 +37,7 @@ class Sealed(eqx.Module):
     _checksum: np.ndarray = eqx.field(repr=False)
 
     def _seal(self) -> None:
-        for value in vars(self).values():
+        for value in jax.tree.leaves(list(vars(self).values())):
             if isinstance(value, np.ndarray):
                 value.setflags(write=False)
         self._checksum = self._sum_inputs()
@@ -48,15 +51,18 @@ class Sealed(eqx.Module):
             )
 
     def _sum_inputs(self) -> np.ndarray:
-        arrays = (np.asarray(getattr(self, name), np.float64) for name in self._inputs)
-        return np.array(zlib.crc32(b"".join(array.tobytes() for array in arrays)))
+        checksum = 0
+        for leaf in jax.tree.leaves([getattr(self, name) for name in self._inputs]):
+            checksum = zlib.crc32(np.ascontiguousarray(leaf, np.float64).data, checksum)
+        return np.array(checksum)
 
 
 class TwoTimeScaleProblem(Problem):
     """Minimise f(θ), given a gradient oracle H that is right only once ω solves E[G] = 0.
 
     θ, ω and the sample x are any pytrees of arrays. Write the methods in ordinary JAX, for one run.
-    Keep numbers in fields, as in any Equinox module: new values then compile nothing.
+    Keep numbers in fields, as in any Equinox module: new values then compile nothing. Any array
+    of H or G may be a `Sparse`.
 
     >>> class Tracking(TwoTimeScaleProblem):
     ...     def init(self, key):
@@ -96,12 +102,15 @@ class TwoTimeScaleProblem(Problem):
     def update_theta(self, theta: PyTree, omega: PyTree, x: PyTree, alpha: ArrayLike) -> PyTree:
         """Return θ − αH."""
         gradient = shaped_like(theta, self.gradient(theta, omega, x), "gradient", "theta")
-        return jax.tree.map(lambda value, slope: value - alpha * slope, theta, gradient)
+        return moved(theta, jnp.negative(alpha), gradient)
 
     def update_omega(self, theta: PyTree, omega: PyTree, x: PyTree, beta: ArrayLike) -> PyTree:
         """Return ω − βG."""
         residual = shaped_like(omega, self.residual(theta, omega, x), "residual", "omega")
-        return jax.tree.map(lambda value, slope: value - beta * slope, omega, residual)
+        return moved(omega, jnp.negative(beta), residual)
+
+    def check_two_time_scale(self) -> None:
+        """Raise if this instance has no H and G."""
 
 
 class LinearProblem(Problem):
@@ -119,8 +128,16 @@ class LinearProblem(Problem):
         """Draw the sample after x."""
 
     @abc.abstractmethod
-    def direction(self, theta: Array, x: PyTree) -> Array:
-        """Return b_t − A_t θ."""
+    def direction(self, theta: Array, x: PyTree) -> Any:
+        """Return b_t − A_t θ, as an array or a `Sparse`."""
+
+    def extend(self, theta: Array) -> Array:
+        """Return the vector that `direction` moves: θ, then any auxiliary variables' start."""
+        return theta
+
+    def restrict(self, extended: Array) -> Array:
+        """Undo `extend`. Metrics and results see this part alone."""
+        return extended
 
     def metrics(self, theta: Array) -> dict[str, Array]:
         """Return the scalars to record, by name."""
@@ -133,12 +150,40 @@ class LinearProblem(Problem):
 def shaped_like(template: PyTree, value: PyTree, method: str, name: str) -> PyTree:
     """Return what a user's method gave, unless it would broadcast into a wrong answer."""
 
-    def layout(tree: PyTree) -> Any:
-        return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+    def shape(leaf: Any) -> Any:
+        return ("Sparse", jnp.shape(leaf.values)) if is_sparse(leaf) else jnp.shape(leaf)
 
-    if layout(value) != layout(template):
+    structure: Any
+    leaves, structure = jax.tree.flatten(value, is_sparse)
+    parts, expected = jax.tree.flatten(template, is_sparse)
+    if structure != expected or not all(
+        is_sparse(leaf) or shape(leaf) == shape(part)
+        for leaf, part in zip(leaves, parts, strict=True)
+    ):
         raise ValueError(
-            f"{method} returns shape {jax.tree.map(jnp.shape, value)}; "
-            f"it must match {name}, {jax.tree.map(jnp.shape, template)}"
+            f"{method} returns shape {jax.tree.map(shape, value, is_leaf=is_sparse)}; "
+            f"it must match {name}, {jax.tree.map(shape, template, is_leaf=is_sparse)}"
         )
+    for leaf, part in zip(leaves, parts, strict=True):
+        if is_sparse(leaf) and not is_sparse(part):
+            _check_sparse(leaf, jnp.shape(part), method, name)
     return value
+
+
+def _check_sparse(sparse: Any, shape: tuple[int, ...], method: str, name: str) -> None:
+    axes = sparse.index if isinstance(sparse.index, tuple) else (sparse.index,)
+    whole = all(eqx.is_array_like(i) and jnp.result_type(i).kind in "iu" for i in axes)
+    if not whole or not 0 < len(axes) <= len(shape):
+        raise TypeError(
+            f"{method} returns a Sparse with the index {sparse.index!r:.100}; it must be an "
+            f"integer or an array of them, or a tuple of these for the axes of {name}, {shape}"
+        )
+    for index, length in zip(axes, shape, strict=False):
+        if not is_traced(index) and not np.all((-length <= index) & (index < length)):
+            raise ValueError(f"{method} returns a Sparse at {index}, outside {name}, {shape}")
+    wanted = jnp.broadcast_shapes(*map(jnp.shape, axes)) + shape[len(axes) :]
+    if jnp.shape(sparse.values) != wanted:
+        raise ValueError(
+            f"{method} returns a Sparse whose values have shape {jnp.shape(sparse.values)}; "
+            f"they must match {name}[index], {wanted}"
+        )
