@@ -4,13 +4,17 @@ from tts_jax import catalog, random
 from tts_jax._precision import PrecisionWarning
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.algorithms.lsa import LSA
-from tts_jax.algorithms.two_time_scale import TwoTimeScaleSGD
+from tts_jax.algorithms.two_time_scale import NestedLoop, TwoTimeScaleSGD
 from tts_jax.engine.backends import FallbackWarning
 from tts_jax.engine.study import run, sweep
 from tts_jax.fusion import UnsupportedError
 from tts_jax.problems.base import LinearProblem, TwoTimeScaleProblem
 from tts_jax.problems.gaussian_linear import GaussianLinear
 from tts_jax.problems.lqr import LQR
+from tts_jax.problems.mdp.average_reward import AverageRewardMDP
+from tts_jax.problems.mdp.model import FiniteMDP
+from tts_jax.problems.mdp.regularized import RegularizedMDP
+from tts_jax.problems.policy_evaluation import PolicyEvaluation
 from tts_jax.problems.sparse import Sparse
 from tts_jax.results.rates import Rate, RateWarning
 from tts_jax.results.result import Result, load
@@ -20,13 +24,18 @@ __all__ = [
     "LQR",
     "LSA",
     "Algorithm",
+    "AverageRewardMDP",
     "FallbackWarning",
+    "FiniteMDP",
     "GaussianLinear",
     "LinearProblem",
+    "NestedLoop",
+    "PolicyEvaluation",
     "PowerLaw",
     "PrecisionWarning",
     "Rate",
     "RateWarning",
+    "RegularizedMDP",
     "Result",
     "Sparse",
     "TwoTimeScaleProblem",

@@ -14,7 +14,7 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def real_array(name: str, value: Any) -> np.ndarray:
+def real_array(name: str, value: Any, allow_minus_inf: bool = False) -> np.ndarray:
     """Return a float64 copy of an array of finite real numbers."""
     if is_traced(value):
         raise TypeError(
@@ -29,19 +29,23 @@ def real_array(name: str, value: Any) -> np.ndarray:
         array = np.array(value, np.float64)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a real number or a dense array of them: {error}") from None
-    if not np.isfinite(array).all():
-        index = np.argwhere(~np.isfinite(array))[0].tolist()
+    if not (usable := _usable(array, allow_minus_inf)).all():
+        index = np.argwhere(~usable)[0].tolist()
         raise ValueError(f"{name}{index or ''} is {array[tuple(index)]}; it must be finite")
     return array
 
 
-def real_sparse(name: str, value: Any) -> scipy.sparse.coo_array:
+def _usable(array: np.ndarray, allow_minus_inf: bool) -> np.ndarray:
+    return array < np.inf if allow_minus_inf else np.isfinite(array)
+
+
+def real_sparse(name: str, value: Any, allow_minus_inf: bool = False) -> scipy.sparse.coo_array:
     """Return a float64 copy of a SciPy sparse array, with no repeated or zero entries."""
     array = scipy.sparse.coo_array(value, copy=True)
-    for i in np.flatnonzero(~np.isfinite(array.data))[:1]:
+    for i in np.flatnonzero(~_usable(array.data, allow_minus_inf))[:1]:
         index = [int(axis[i]) for axis in array.coords]
         raise ValueError(f"{name}{index} is {array.data[i]}; it must be finite")
-    array.data = real_array(name, array.data)
+    array.data = real_array(name, array.data, allow_minus_inf)
     array.sum_duplicates()
     array.eliminate_zeros()
     return array
@@ -105,6 +109,16 @@ def magnitude(name: str, value: Any, *, allow_zero: bool = True) -> np.ndarray:
     return number
 
 
+def fraction(name: str, value: Any, *, allow_one: bool = False) -> np.ndarray:
+    """Return a single number from 0 up to 1."""
+    number = magnitude(name, value)
+    if number > 1 or (number == 1 and not allow_one):
+        raise ValueError(
+            f"{name} is {number:g}; it must be {'at most' if allow_one else 'below'} 1"
+        )
+    return number
+
+
 def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
     """Return an integer. Whole floats, such as 1e6, count."""
     if type(value) is not int and (np.ndim(value) or np.asarray(value).dtype.kind not in "iuf"):
@@ -118,6 +132,12 @@ def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
 def step_count(name: str, value: Any, low: int = 0) -> Any:
     """Return a number of steps as an array leaf, so that a new one compiles nothing."""
     return value if is_traced(value) else np.array(whole_number(name, value, low))
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r:.60}; it must be True or False")
+    return bool(value)
 
 
 def check_instance(name: str, value: Any, base: type, example: str) -> None:

@@ -9,9 +9,7 @@ from tts_jax.problems.finite_linear import FiniteLinear
 AS = [[[2, 1], [0, 1]], [[0, -1], [1, 2]], [[1, 2], [-1, 0]]]
 BS = [[1, 0], [0, 2], [-1, 1]]
 IID = FiniteLinear(AS, BS, np.array([11, 6, 5]) / 22)
-MARKOV = FiniteLinear(
-    AS, BS, transitions=[[0.8, 0.15, 0.05], [0.2, 0.6, 0.2], [0.2, 0.15, 0.65]]
-)
+MARKOV = FiniteLinear(AS, BS, transitions=[[0.8, 0.15, 0.05], [0.2, 0.6, 0.2], [0.2, 0.15, 0.65]])
 
 
 def assert_digits(values, printed):

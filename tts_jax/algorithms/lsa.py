@@ -54,7 +54,7 @@ class LSA(Algorithm):
         check_instance("problem", problem, LinearProblem, "tts.GaussianLinear(...)")
         self.problem = problem
         self.step_size = as_step_size("step_size", step_size)
-        initial = getattr(problem, "initial", None) if initial is None else initial
+        initial = problem.default_start() if initial is None else initial
         self.initial = _initial(initial, getattr(problem, "optimum", None))
         self.burn_in = step_count("burn_in", burn_in)
 

@@ -1,4 +1,4 @@
-"""Two-time-scale SGD (Zeng, Doan and Romberg, Algorithm 1).
+"""Two-time-scale SGD (Zeng, Doan and Romberg, Algorithm 1), and its nested-loop baseline.
 
     θ' = θ − α_k H(θ, ω, x)        ω' = ω − β_k G(θ', ω, x)        x' ~ P(· | x, θ')
 
@@ -6,19 +6,22 @@ The problem supplies H, G and P. With α_k much smaller than β_k, ω tracks the
 of G, at which the mean of H is a descent direction.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from tts_jax._arguments import check_instance
+from tts_jax._arguments import check_instance, flag, is_traced, magnitude, step_count
+from tts_jax.algorithms.averaging import Averager, with_last
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.problems.base import TwoTimeScaleProblem, shaped_like
+from tts_jax.problems.sparse import dense_like, moved, squared_norm
 from tts_jax.schedules import StepSize, as_step_size, check_step_size, step_size_at
 
 
@@ -26,10 +29,21 @@ class TwoTimeScaleState(NamedTuple):
     theta: PyTree
     omega: PyTree
     x: PyTree
+    averager: Averager | None = None
+    optimizer: PyTree = None
 
 
 class TwoTimeScaleSGD(Algorithm):
     """Algorithm 1, with step size `alpha` for θ and `beta` for ω. Its metrics are the problem's.
+
+    Args:
+        warmup: the number of first samples that train ω alone.
+        clip: the longest step that θ, or ω, may take. As the step sizes fall it stops binding,
+            so the limit is unbiased, which it would not be if H or G were clipped.
+        average: whether to take the metrics at the mean of θ since the warm-up. Those of the
+            last iterate then have the prefix `last_`.
+        optimizer: an optax optimiser for θ, which moves by α_k times its update. So give it a
+            learning rate of 1, as in `optax.adam(1.0)`.
 
     >>> import tts_jax as tts
     >>> sgd = TwoTimeScaleSGD(tts.catalog.paper_lqr(), alpha=1e-3, beta=tts.PowerLaw(0.1, 2 / 3))
@@ -41,36 +55,123 @@ class TwoTimeScaleSGD(Algorithm):
     problem: TwoTimeScaleProblem
     alpha: StepSize
     beta: StepSize
+    warmup: ArrayLike | None  # None for 0, which spares the step a branch
+    clip: ArrayLike | None
+    average: bool = eqx.field(static=True)
+    optimizer: Any
 
-    def __init__(self, problem: TwoTimeScaleProblem, alpha: StepSize, beta: StepSize):
+    def __init__(
+        self,
+        problem: TwoTimeScaleProblem,
+        alpha: StepSize,
+        beta: StepSize,
+        *,
+        warmup: int = 0,
+        clip: ArrayLike | None = None,
+        average: bool = False,
+        optimizer: Any = None,
+    ):
         check_instance("problem", problem, TwoTimeScaleProblem, "tts.LQR(...)")
+        problem.check_two_time_scale()
         self.problem = problem
         self.alpha = as_step_size("alpha", alpha)
         self.beta = as_step_size("beta", beta)
+        count = step_count("warmup", warmup)
+        self.warmup = count if is_traced(count) or count else None
+        given = clip is not None and not is_traced(clip)
+        self.clip = magnitude("clip", clip, allow_zero=False) if given else clip
+        self.average = flag("average", average)
+        self.optimizer = optimizer
+        if optimizer is not None and not hasattr(optimizer, "init"):
+            raise TypeError(f"optimizer is {optimizer!r:.60}; pass one such as optax.adam(1.0)")
+        if optimizer is not None and self._overrides("update_theta"):
+            raise ValueError(
+                f"optimizer would bypass {type(problem).__name__}.update_theta; drop one of them"
+            )
 
     def init(self, key: Array) -> TwoTimeScaleState:
         start = self.problem.init(key)
         if not isinstance(start, tuple | list) or len(start) != 3:
             raise TypeError("init must return three things: theta, omega and x")
         if not all(map(eqx.is_array_like, jax.tree.leaves(start))):
-            raise TypeError("init must return arrays alone; keep functions in the problem's fields")
+            raise TypeError(
+                "init must return arrays alone; keep functions in the problem's fields, and split "
+                "a network with eqx.partition(network, eqx.is_inexact_array)"
+            )
         theta, omega, x = start
         theta, omega = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), (theta, omega))
-        return TwoTimeScaleState(theta, omega, jax.tree.map(jnp.asarray, x))
+        averager = Averager.start(theta) if self.average else None
+        memory = None if self.optimizer is None else self.optimizer.init(theta)
+        return TwoTimeScaleState(theta, omega, jax.tree.map(jnp.asarray, x), averager, memory)
 
     def step(self, state: TwoTimeScaleState, k: ArrayLike, key: Array) -> TwoTimeScaleState:
         """Move θ against H, then ω against G at the new θ, then draw the next sample."""
-        theta, omega, x = state
-        theta = self.problem.update_theta(theta, omega, x, step_size_at(self.alpha, k))
-        omega = self.problem.update_omega(theta, omega, x, step_size_at(self.beta, k))
+        theta, omega, x, averager, memory = state
+        alpha, beta = step_size_at(self.alpha, k), step_size_at(self.beta, k)
+        if (moves := self._moves_theta(k)) is True:
+            theta, memory = self._step_theta(state, alpha)
+        else:
+            theta, memory = lax.cond(
+                moves,
+                lambda: self._step_theta(state, alpha),
+                lambda: (state.theta, state.optimizer),
+            )
+        if averager is not None:
+            along = self.problem.gradient(*state[:3]) if self._descends_along_h() else None
+            number = k + 1 - (0 if self.warmup is None else self.warmup)
+            averager = averager.record(state.theta, theta, number, along)
+        omega = self._clipped("update_omega", self.problem.residual, omega, theta, omega, x, beta)
         x = shaped_like(x, self.problem.sample(key, x, theta), "sample", "the x from init")
-        return TwoTimeScaleState(theta, omega, x)
+        return TwoTimeScaleState(theta, omega, x, averager, memory)
+
+    def _moves_theta(self, k: ArrayLike) -> Any:
+        return self.warmup is None or jnp.greater_equal(k, self.warmup)
+
+    def _step_theta(self, state: TwoTimeScaleState, alpha: Array) -> tuple[PyTree, PyTree]:
+        """Return the new θ, and the optimiser's new state."""
+        theta, omega, x, _, memory = state
+        oracle = self.problem.gradient
+        if self.optimizer is None:
+            return self._clipped("update_theta", oracle, theta, theta, omega, x, alpha), None
+        gradient = shaped_like(theta, oracle(theta, omega, x), "gradient", "theta")
+        update, memory = self.optimizer.update(dense_like(theta, gradient), memory, theta)
+        return moved(theta, self._shortened(alpha, theta, update), update), memory
+
+    def _clipped(self, method: str, oracle: Callable[..., Any], old: PyTree, *at: Any) -> PyTree:
+        """Call one of the problem's updates at (θ, ω, x, step size), and cut its step to `clip`."""
+        update, (*point, size) = getattr(self.problem, method), at
+        if self.clip is not None and not self._overrides(method):
+            direction = shaped_like(old, oracle(*point), oracle.__name__, method.split("_")[1])
+            return update(*point, self._shortened(size, old, direction))
+        new = shaped_like(old, update(*at), method, method.split("_")[1])
+        if self.clip is None:
+            return new
+        change = jax.tree.map(jnp.subtract, new, old)
+        return moved(old, self._shortened(1.0, old, change), change)
+
+    def _shortened(self, size: Any, tree: PyTree, direction: PyTree) -> Any:
+        if self.clip is None:
+            return size
+        excess = (size / self.clip) ** 2 * squared_norm(tree, direction)
+        return size / jnp.sqrt(jnp.maximum(excess, 1))
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self.problem), method) is not getattr(TwoTimeScaleProblem, method)
+
+    def _descends_along_h(self) -> bool:
+        return self.optimizer is None and not self._overrides("update_theta")
 
     def measure(self, state: TwoTimeScaleState) -> dict[str, Array]:
-        return self.problem.metrics(state.theta, state.omega)
+        last = self.problem.metrics(state.theta, state.omega)
+        if state.averager is None:
+            return last
+        return with_last(self.problem.metrics(state.averager.mean(state.theta), state.omega), last)
 
     def iterates(self, state: TwoTimeScaleState) -> dict[str, PyTree]:
-        return {"theta": state.theta, "omega": state.omega}
+        kept = {"theta": state.theta, "omega": state.omega}
+        if state.averager is not None:
+            kept["average"] = state.averager.mean(state.theta)
+        return kept
 
     def in_domain(self, state: TwoTimeScaleState) -> ArrayLike:
         return self.problem.in_domain(state.theta)
@@ -79,3 +180,33 @@ class TwoTimeScaleSGD(Algorithm):
         self.problem.check()
         check_step_size("alpha", self.alpha, steps)
         check_step_size("beta", self.beta, steps)
+
+
+class NestedLoop(TwoTimeScaleSGD):
+    """The paper's baseline: θ moves once for every `critic_steps` steps of ω.
+
+    Steps, and the k of both schedules, count samples. So θ covers a `critic_steps`-th of the
+    distance that it does in `TwoTimeScaleSGD` with the same `alpha`; scale `alpha` up to compare
+    them fairly. The other options are those of `TwoTimeScaleSGD`.
+
+    >>> import tts_jax as tts
+    >>> nested = NestedLoop(tts.catalog.sharp(), alpha=0.1, beta=0.5, critic_steps=10)
+    >>> tts.run(nested, steps=9, seeds=1).final["theta"]
+    array([1.])
+    """
+
+    critic_steps: ArrayLike
+
+    def __init__(
+        self,
+        problem: TwoTimeScaleProblem,
+        alpha: StepSize,
+        beta: StepSize,
+        critic_steps: int = 10,
+        **options: Any,
+    ):
+        super().__init__(problem, alpha, beta, **options)
+        self.critic_steps = step_count("critic_steps", critic_steps, low=1)
+
+    def _moves_theta(self, k: ArrayLike) -> Any:
+        return super()._moves_theta(k) & (jnp.remainder(k + 1, self.critic_steps) == 0)

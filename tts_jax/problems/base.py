@@ -131,6 +131,10 @@ class LinearProblem(Problem):
     def direction(self, theta: Array, x: PyTree) -> Any:
         """Return b_t − A_t θ, as an array or a `Sparse`."""
 
+    def default_start(self) -> ArrayLike | None:
+        """Return the θ₀ for an algorithm that is given none, or None for zero."""
+        return None
+
     def extend(self, theta: Array) -> Array:
         """Return the vector that `direction` moves: θ, then any auxiliary variables' start."""
         return theta

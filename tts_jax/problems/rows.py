@@ -21,7 +21,7 @@ class Rows(eqx.Module):
     of the longest row's length. A sparse identity matrix keeps no arrays at all.
     """
 
-    values: np.ndarray | None
+    values: Any  # an array, or None for the identity
     columns: np.ndarray | None
     starts: np.ndarray | None
     shape: tuple[int, int] = eqx.field(static=True)
@@ -52,6 +52,10 @@ class Rows(eqx.Module):
     def is_identity(self) -> bool:
         return self.values is None
 
+    @property
+    def is_dense(self) -> bool:
+        return self.values is not None and self.columns is None
+
     def __getitem__(self, row: ArrayLike) -> Any:
         if self.values is None:
             return Sparse(row, 1.0)
@@ -67,13 +71,19 @@ class Rows(eqx.Module):
         """Multiply the whole matrix by a vector, in JAX."""
         if self.values is None:
             return vector
-        if self.columns is None or self.starts is None:
+        if self.is_dense:
             return jnp.asarray(self.values) @ vector
-        products, count = self.values * vector[self.columns], self.shape[0]
-        rows = jnp.repeat(
-            np.arange(count), jnp.diff(self.starts), total_repeat_length=len(products)
-        )
-        return jax.ops.segment_sum(products, rows, count, indices_are_sorted=True)
+        rows, columns, values = self.entries()
+        products = values * vector[columns]
+        return jax.ops.segment_sum(products, rows, self.shape[0], indices_are_sorted=True)
+
+    def entries(self) -> tuple[Any, Any, Any]:
+        """Return the row, column and value of each entry of a sparse matrix, with some zeros."""
+        rows: Any = np.arange(self.shape[0])
+        if self.values is None or self.starts is None:
+            return rows, rows, np.ones(len(rows))
+        rows = jnp.repeat(rows, jnp.diff(self.starts), total_repeat_length=len(self.values))
+        return rows, self.columns, self.values
 
     def matrix(self) -> Any:
         """Return the matrix on the host, as a NumPy array or a SciPy CSR array."""

@@ -1,0 +1,20 @@
+"""Problems from the literature. Random ones depend on their `seed` alone."""
+
+from tts_jax.catalog.control import paper_lqr, random_lqr
+from tts_jax.catalog.mdps import forest, garnet
+from tts_jax.catalog.prediction import baird, boyan, random_walk
+from tts_jax.catalog.rates import non_convex, polyak_lojasiewicz, sharp, strongly_convex
+
+__all__ = [
+    "baird",
+    "boyan",
+    "forest",
+    "garnet",
+    "non_convex",
+    "paper_lqr",
+    "polyak_lojasiewicz",
+    "random_lqr",
+    "random_walk",
+    "sharp",
+    "strongly_convex",
+]

@@ -1,0 +1,12 @@
+"""Finite MDPs, and the two actor-critics that run on them.
+
+outcomes         the form that arguments are read into
+model            `FiniteMDP`: lists of outcomes, and draws from them
+arrays, tables   its arguments: dense or sparse arrays, and Gymnasium's tables
+planning         optimal values, on the host
+dynamics         the values and occupancies of a policy, in JAX
+actor_critic     the softmax actor, which the next two share
+network          an Equinox module as its policy
+average_reward   `AverageRewardMDP`
+regularized      `RegularizedMDP`
+"""
