@@ -106,3 +106,17 @@ TARGET = pd.Series([1.0, 2, 3], index=[7, 8, 9])
 def test_bad_data_are_named(X, y, error, message):
     with pytest.raises(error, match=message):
         LeastSquares(X, y)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("shape", [(20, 4), (3, 6)])
+def test_with_dependent_columns_the_error_is_the_distance_to_the_minimisers(shape, form):
+    X, weights = data(*shape, density=1)
+    X[:, 1] = 2 * X[:, 0]
+    y, start = X @ X.T @ weights, np.arange(shape[1])
+    lsa = tts.LSA(LeastSquares(form(X), y), 0.05, initial=start)
+    result = tts.run(lsa, steps=20_000, seeds=2, backend="scan")
+    correction = np.linalg.pinv(X) @ (y - X @ start)
+    np.testing.assert_allclose(result.final["theta"][0], start + correction, atol=1e-10)
+    assert result.mean("error")[0] == pytest.approx(correction @ correction)
+    assert result.mean("last_error")[-1] < 1e-20

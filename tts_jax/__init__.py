@@ -1,15 +1,18 @@
 """Fast Monte Carlo studies of stochastic approximation."""
 
-from tts_jax import catalog, random
+from tts_jax import catalog, random, theory
 from tts_jax._precision import PrecisionWarning
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.algorithms.lsa import LSA
+from tts_jax.algorithms.richardson_romberg import RichardsonRomberg
 from tts_jax.algorithms.two_time_scale import NestedLoop, TwoTimeScaleSGD
 from tts_jax.engine.backends import FallbackWarning
 from tts_jax.engine.study import run, sweep
 from tts_jax.fusion import UnsupportedError
 from tts_jax.problems.base import LinearProblem, TwoTimeScaleProblem
+from tts_jax.problems.finite_linear import FiniteLinear
 from tts_jax.problems.gaussian_linear import GaussianLinear
+from tts_jax.problems.least_squares import LeastSquares
 from tts_jax.problems.lqr import LQR
 from tts_jax.problems.mdp.average_reward import AverageRewardMDP
 from tts_jax.problems.mdp.model import FiniteMDP
@@ -26,8 +29,10 @@ __all__ = [
     "Algorithm",
     "AverageRewardMDP",
     "FallbackWarning",
+    "FiniteLinear",
     "FiniteMDP",
     "GaussianLinear",
+    "LeastSquares",
     "LinearProblem",
     "NestedLoop",
     "PolicyEvaluation",
@@ -37,6 +42,7 @@ __all__ = [
     "RateWarning",
     "RegularizedMDP",
     "Result",
+    "RichardsonRomberg",
     "Sparse",
     "TwoTimeScaleProblem",
     "TwoTimeScaleSGD",
@@ -46,4 +52,5 @@ __all__ = [
     "random",
     "run",
     "sweep",
+    "theory",
 ]

@@ -52,10 +52,12 @@ class LSA(Algorithm):
         self, problem: LinearProblem, step_size: StepSize, *, initial: Any = None, burn_in: int = 0
     ):
         check_instance("problem", problem, LinearProblem, "tts.GaussianLinear(...)")
-        self.problem = problem
         self.step_size = as_step_size("step_size", step_size)
         initial = problem.default_start() if initial is None else initial
         self.initial = _initial(initial, getattr(problem, "optimum", None))
+        # Where the solutions form a flat, errors are measured from the one that the start leads to.
+        choose = None if is_traced(self.initial) else getattr(problem, "started_at", None)
+        self.problem = choose(self.initial) if choose and np.any(self.initial) else problem
         self.burn_in = step_count("burn_in", burn_in)
 
     def init(self, key: Array) -> LSAState:
@@ -65,14 +67,22 @@ class LSA(Algorithm):
 
     def step(self, state: LSAState, k: ArrayLike, key: Array) -> LSAState:
         """Draw a sample, move θ along its direction, and add the new θ to the average."""
-        theta, averager, x = state
-        x = shaped_like(x, self.problem.next_sample(key, x), "next_sample", "init_sample")
+        return self.move(state, self.draw(key, state.x), step_size_at(self.step_size, k), k)
+
+    def draw(self, key: Array, x: PyTree) -> PyTree:
+        return shaped_like(x, self.problem.next_sample(key, x), "next_sample", "init_sample")
+
+    def move(self, state: LSAState, x: PyTree, step_size: ArrayLike, k: ArrayLike) -> LSAState:
+        """Take step k with a given sample and step size."""
+        theta, averager, _ = state
         direction = shaped_like(theta, self.problem.direction(theta, x), "direction", "theta")
-        new = theta + step_size_at(self.step_size, k) * direction
+        new = theta + step_size * direction
         return LSAState(new, averager.record(theta, new, k + 1 - self.burn_in, direction), x)
 
     def measure(self, state: LSAState) -> dict[str, Array]:
-        iterates = self.iterates(state)
+        return self.measure_at(self.iterates(state))
+
+    def measure_at(self, iterates: dict[str, PyTree]) -> dict[str, Array]:
         return with_last(*(self.problem.metrics(iterates[name]) for name in ("average", "theta")))
 
     def iterates(self, state: LSAState) -> dict[str, PyTree]:
