@@ -69,7 +69,7 @@ def test_omega_and_the_sample_see_the_new_theta():
             return theta
 
     sgd = tts.TwoTimeScaleSGD(Echo(), alpha=tts.PowerLaw(6, 1, offset=2), beta=1)
-    assert own_loop(sgd, 0, 2) == (3 + 2, 5 + 100 * 3, 5)
+    assert own_loop(sgd, 0, 2)[:3] == (3 + 2, 5 + 100 * 3, 5)
 
 
 @pytest.mark.parametrize("make", [paper_sgd, rotation_lsa])
