@@ -1,6 +1,7 @@
 """What a user would run instead of tts_jax, in float64: nanoseconds per step of one run.
 
-The workloads are "lsa" (features) and "lqr" (states, actions). None records a metric.
+The workloads are "lsa" (features), "lqr" (states, actions), "actor_critic" (states, actions) and
+"tdc" (states, features). None records a metric.
 """
 
 import subprocess
@@ -33,13 +34,24 @@ def _tables(workload: str, states: int, actions: int, features: int) -> tuple[np
     if workload == "lsa":
         matrix = np.eye(features) + 0.1 * rng.normal(size=(features, features))
         return matrix, matrix.sum(1)
-    drift = 0.5 * np.eye(states) + 0.01 * rng.normal(size=(states, states))
-    return (np.hstack([drift, 0.2 * rng.normal(size=(states, actions))]),)
+    if workload == "lqr":
+        drift = 0.5 * np.eye(states) + 0.01 * rng.normal(size=(states, states))
+        return (np.hstack([drift, 0.2 * rng.normal(size=(states, actions))]),)
+    return (
+        rng.dirichlet(np.full(states, 0.3), (states, actions)),
+        rng.uniform(-1, 1, (states, actions)),
+        rng.normal(size=(states, features)) / np.sqrt(features),
+    )
 
 
 def c_loop(workload: str, states: int = 2, actions: int = 2, features: int = 2) -> float:
     """Time loop.c, compiled for these sizes and this processor."""
-    sizes = {"NX": states, "NU": actions, "DL": features}
+    sizes = {"NX": 2, "NU": 2, "S": 2, "NA": 2, "D": 2, "DL": 2} | {
+        "lsa": {"DL": features},
+        "lqr": {"NX": states, "NU": actions},
+        "actor_critic": {"S": states, "NA": actions},
+        "tdc": {"S": states, "D": features},
+    }[workload]
     with tempfile.TemporaryDirectory() as folder:
         program = f"{folder}/loop"
         flags = ["-O3", "-march=native", "-ffast-math", *(f"-D{k}={v}" for k, v in sizes.items())]
@@ -68,10 +80,31 @@ def plain_jax(workload: str, states: int = 2, actions: int = 2, features: int = 
             beta *= 0.001
             return gain, q + beta * delta * jnp.outer(z, z), average + beta * (z @ z - average), y
 
+        def actor_critic(state, key, alpha, beta):
+            (logits, value, s), (kernel, reward, _) = state, tables
+            act, move, restart = jax.random.split(key, 3)
+            log_pi = jax.nn.log_softmax(logits[s])
+            a = jax.random.categorical(act, log_pi)
+            t = jax.random.choice(move, states, p=kernel[s, a])
+            delta = reward[s, a] - 0.1 * log_pi[a] + 0.9 * value[t] - value[s]
+            score = jax.nn.one_hot(a, actions) - jnp.exp(log_pi)
+            u = jax.random.uniform(restart)
+            following = jnp.where(u < 0.1, (u * 10 * states).astype(int), t)
+            return logits.at[s].add(alpha * delta * score), value.at[s].add(beta * delta), following
+
+        def tdc(state, key, alpha, beta):
+            (theta, w, s), (kernel, reward, phi) = state, tables
+            t = jax.random.choice(key, states, p=kernel[s, 0])
+            delta, guess = reward[s, 0] + (0.9 * phi[t] - phi[s]) @ theta, phi[s] @ w
+            theta += alpha * (delta * phi[s] - 0.9 * guess * phi[t])
+            return theta, w + beta * (delta - guess) * phi[s], t
+
         zeros, width = jnp.zeros, states + actions
         step, start = {
             "lsa": lambda: (lsa, (zeros(features), zeros(features))),
             "lqr": lambda: (lqr, (zeros((actions, states)), jnp.eye(width), 0.0, zeros(width))),
+            "actor_critic": lambda: (actor_critic, (zeros((states, actions)), zeros(states), 0)),
+            "tdc": lambda: (tdc, (zeros(features), zeros(features), 0)),
         }[workload]()
 
         def one_run(key):
@@ -136,7 +169,49 @@ def numba_loop(workload: str, states: int = 2, actions: int = 2, features: int =
                     z[i] = y[i]
         return out
 
-    tables = _tables(workload, states, actions, features)
-    loop = {"lsa": lsa, "lqr": lqr}[workload]
+    def actor_critic(rng, cumulative, reward, phi):
+        out, weight = np.zeros((RUNS, states, actions)), np.zeros(actions)
+        for run in range(RUNS):
+            logits, value, s = out[run], np.zeros(states), 0
+            for k in range(STEPS):
+                top, total = logits[s, 0], 0.0
+                for b in range(actions):
+                    top = max(top, logits[s, b])
+                for b in range(actions):
+                    weight[b] = np.exp(logits[s, b] - top)
+                    total += weight[b]
+                u, a = rng.random() * total - weight[0], 0
+                while u > 0 and a < actions - 1:
+                    a += 1
+                    u -= weight[a]
+                t = min(np.searchsorted(cumulative[s, a], rng.random()), states - 1)
+                delta = reward[s, a] - 0.1 * np.log(weight[a] / total) + 0.9 * value[t] - value[s]
+                for b in range(actions):
+                    logits[s, b] += SLOW[k] * delta * ((b == a) - weight[b] / total)
+                value[s] += FAST[k] * delta
+                u = rng.random()
+                s = int(u * 10 * states) if u < 0.1 else t
+        return out
+
+    def tdc(rng, cumulative, reward, phi):
+        out = np.zeros((RUNS, features))
+        for run in range(RUNS):
+            theta, w, s = out[run], np.zeros(features), 0
+            for k in range(STEPS):
+                t = min(np.searchsorted(cumulative[s, 0], rng.random()), states - 1)
+                delta, guess = reward[s, 0], 0.0
+                for j in range(features):
+                    delta += (0.9 * phi[t, j] - phi[s, j]) * theta[j]
+                    guess += phi[s, j] * w[j]
+                for j in range(features):
+                    theta[j] += SLOW[k] * (delta * phi[s, j] - 0.9 * guess * phi[t, j])
+                    w[j] += FAST[k] * (delta - guess) * phi[s, j]
+                s = t
+        return out
+
+    tables = list(_tables(workload, states, actions, features))
+    if workload in ("actor_critic", "tdc"):
+        tables[0] = tables[0].cumsum(-1)
+    loop = {"lsa": lsa, "lqr": lqr, "actor_critic": actor_critic, "tdc": tdc}[workload]
     compiled, rng = numba.njit(fastmath=True)(loop), np.random.default_rng(0)
     return _nanoseconds(lambda: compiled(rng, *tables))

@@ -21,6 +21,23 @@ def lqr(states: int = 3, actions: int = 2, critic: str = "plain") -> tts.TwoTime
     return tts.TwoTimeScaleSGD(problem, tts.PowerLaw(0.01, 1, 100), tts.PowerLaw(0.001, 2 / 3, 100))
 
 
+def _dense_mdp(states: int, actions: int) -> tts.FiniteMDP:
+    rng = np.random.default_rng(0)
+    moves = rng.dirichlet(np.full(states, 0.3), (states, actions))
+    return tts.FiniteMDP(moves, rng.uniform(-1, 1, (states, actions)), "state-action")
+
+
+def actor_critic(states: int = 32, actions: int = 4) -> tts.TwoTimeScaleSGD:
+    problem = tts.RegularizedMDP(_dense_mdp(states, actions), discount=0.9, temperature=0.1)
+    return tts.TwoTimeScaleSGD(problem, tts.PowerLaw(0.1, 1, 100), tts.PowerLaw(1, 2 / 3, 100))
+
+
+def tdc(states: int = 32, features: int = 8) -> tts.TwoTimeScaleSGD:
+    rows = np.random.default_rng(1).normal(size=(states, features)) / np.sqrt(features)
+    problem = tts.PolicyEvaluation(_dense_mdp(states, 1), rows, discount=0.9)
+    return tts.TwoTimeScaleSGD(problem, tts.PowerLaw(1, 1, 100), tts.PowerLaw(1, 2 / 3, 100))
+
+
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     """Return the shortest of some timings."""
     times = []

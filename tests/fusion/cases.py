@@ -167,13 +167,13 @@ case(
 )
 
 
-def indexed(dtype, index_dtype):
+def indexed(dtype, index_dtype, rows):
     def make(rng):
         def index(*shape):
             near = rng.integers(-6, 7, (LANES, *shape)).astype(index_dtype)
             return np.where(rng.random(near.shape) < 0.8, near, draw(rng, index_dtype, shape, 0.5))
 
-        return [small(rng, dtype, (4, 3)), index(), index(), index(3)]
+        return [small(rng, dtype, (rows, 3)), index(), index(), index(3)]
 
     return make
 
@@ -201,16 +201,23 @@ def writes(x, i, j, many):
             x.at[1, 2].set(x[0, 0]),
         ),
         [getattr(x.at[many, j], how)(row) for how in (*sums, "min", "max")],
-        x.at[many].min(x[1:], mode="clip"),
+        x.at[many].min(x[1:4], mode="clip"),
         x.at[i, 1:].max(row[1:], mode="drop"),
-        lax.dynamic_update_slice(x, x[2:, 1:], (i, j)),
+        lax.dynamic_update_slice(x, x[2:4, 1:], (i, j)),
         jax.vmap(lambda column, k: column.at[k].set(column[0]), (1, 0))(x, many),
     )
 
 
-for types in [("f8", "i8"), ("f4", "i4"), ("i8", "u4"), ("bool", "i1"), ("u1", "u8")]:
-    case("reads-" + "-".join(types), reads, indexed(*types))
-    case("writes-" + "-".join(types), writes, indexed(*types))
+# Four rows stay in registers, and six go to memory.
+for *types, rows in [
+    ("f8", "i8", 6),
+    ("f4", "i4", 4),
+    ("i8", "u4", 6),
+    ("bool", "i1", 6),
+    ("u1", "u8", 4),
+]:
+    case("reads-" + "-".join(types), reads, indexed(*types, rows))
+    case("writes-" + "-".join(types), writes, indexed(*types, rows))
 
 
 @jax.custom_vjp

@@ -39,6 +39,7 @@ class Compiled:
     backend: str
     start: Batched
     advance: Batched
+    audit: Batched
     measure: Batched
     finish: Batched
 
@@ -48,7 +49,7 @@ class Vmapped:
 
     width = 1
 
-    def __init__(self, program: Program):
+    def __init__(self, program: Program, donated: range):
         def batched(grid: tuple[int, int], *arrays: Any) -> Any:
             function = jaxpr_as_fun(program.jaxpr)
             # Unbatched inputs let runs share work, and keep the time loop's bounds scalar.
@@ -57,7 +58,7 @@ class Vmapped:
                 function = jax.vmap(function, axes, axis_size=grid[axis])
             return function(*(x.squeeze([i for i in (0, 1) if x.shape[i] == 1]) for x in arrays))
 
-        self._function = jax.jit(batched, static_argnums=0)
+        self._function = jax.jit(batched, static_argnums=0, donate_argnums=[i + 1 for i in donated])
 
     def bind(self, grid: tuple[int, int], *fixed: Any) -> Callable[..., Sequence[Any]]:
         on_device = jax.device_put(fixed)
@@ -78,13 +79,23 @@ def choose(
     def kernel(
         program: Program, varying: tuple[bool, ...], limit: int
     ) -> Kernel | UnsupportedError:
-        return _kernel(program, (False,) * len(program.constants) + numbers + varying, limit)
+        varying = (False,) * len(program.constants) + numbers + varying
+        return _kernel(program, varying, limit, donated(program))
+
+    def vmapped(program: Program) -> Batched:
+        return _vmapped(program, donated(program))
+
+    def donated(program: Program) -> range:
+        """Nothing needs a carry once it has been advanced."""
+        span = len(program.jaxpr.in_avals) - 1
+        return range(span - len(carry) if program is programs.advance else span, span)
 
     def helper(program: Program, varying: tuple[bool, ...]) -> Batched:
         """The others are called seldom, so XLA may run them without harm."""
         fused = kernel(program, varying, QUICK_INSTRUCTIONS)
-        return fused if isinstance(fused, Kernel) else _vmapped(program)
+        return fused if isinstance(fused, Kernel) else vmapped(program)
 
+    readers = programs.audit, programs.measure, programs.finish
     if backend != "scan":
         varying = (*seed, *carry, False)
         advance = kernel(programs.advance, varying, QUICK_INSTRUCTIONS)
@@ -92,24 +103,25 @@ def choose(
         if isinstance(advance, TooLargeError) and patient:
             advance = kernel(programs.advance, varying, MAX_INSTRUCTIONS)
         if isinstance(advance, Kernel):
-            readers = helper(programs.measure, carry), helper(programs.finish, carry)
-            return Compiled("fused", helper(programs.start, seed), advance, *readers)
+            fused = [helper(program, carry) for program in readers]
+            return Compiled("fused", helper(programs.start, seed), advance, *fused)
         if backend == "fused":
             raise UnsupportedError(f'backend="fused" cannot compile {advance}; use backend="scan"')
         if patient or not isinstance(advance, TooLargeError):
             _report_fallback(group, str(advance))
-    all_four = programs.start, programs.advance, programs.measure, programs.finish
-    return Compiled("scan", *map(_vmapped, all_four))
+    return Compiled("scan", *map(vmapped, (programs.start, programs.advance, *readers)))
 
 
 _vmapped = functools.lru_cache(maxsize=256)(Vmapped)
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(program: Program, varying: tuple[bool, ...], limit: int) -> Kernel | UnsupportedError:
+def _kernel(
+    program: Program, varying: tuple[bool, ...], limit: int, donated: range
+) -> Kernel | UnsupportedError:
     """Return the kernel, or what stands in its way."""
     try:
-        return Kernel(program.jaxpr, varying, limit)
+        return Kernel(program.jaxpr, varying, limit, donated=donated)
     except UnsupportedError as error:
         return type(error)(*error.args)  # without the traceback, which holds all that was emitted
 

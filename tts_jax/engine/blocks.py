@@ -140,6 +140,8 @@ def run_block(block: Block) -> Iterator[int]:
 
     columns = {step: i for i, step in enumerate(study.record.tolist())}
     checks = set(log_steps(study.steps).tolist())
+    audits = {step for step in checks if not 0 < step < min(job.programs.unchecked, study.steps)}
+    audit = bind("audit") if job.programs.unchecked else None
     k, chunk = 0, 1
     for stop in sorted({*checks, *columns}):
         while True:
@@ -151,6 +153,8 @@ def run_block(block: Block) -> Iterator[int]:
             yield (end - k) * len(block.settings) * len(block.seeds)
             if (k := end) == stop:
                 break
+        if audit and stop in audits:
+            carry = [*carry[:-1], *audit(*carry)]
         if stop == 0:
             study.lost_at_start[positions, own_seeds] = own(carry[-1])
             _check_start(study.lost_at_start, positions)

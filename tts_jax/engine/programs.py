@@ -1,7 +1,8 @@
-"""What one run computes, as four traced programs. Both back ends batch these same four.
+"""What one run computes, as five traced programs. Both back ends batch these same five.
 
     start(numbers, seed)                        -> carry
     advance(numbers, seed, carry, span)         -> carry
+    audit(numbers, carry)                       -> lost
     measure(numbers, carry)                     -> metrics
     finish(numbers, carry)                      -> iterates
 
@@ -25,6 +26,9 @@ from tts_jax.engine.tracing import Program, afresh, stage, trace
 
 # Every run is checked at the multiples of this, and at `options.log_steps`.
 CHECK_EVERY = 64
+# An array with more entries than this may be one that a step hardly touches, and those checks
+# skip it. `audit` reads it at the first and last step, and at the `log_steps` past its size.
+CHECKED_ENTRIES = 64
 # A span must not cross a multiple of this: the high half of the step is folded in once.
 EPOCH = 2**32
 
@@ -38,10 +42,12 @@ class Carry(NamedTuple):
 class Programs:
     start: Program
     advance: Program
+    audit: Program
     measure: Program
     finish: Program
     metrics: tuple[str, ...]  # the outputs of `measure`
     available: tuple[str, ...]  # every metric that the algorithm offers
+    unchecked: int  # the number of entries that only `audit` checks
 
 
 _built_in: dict[Hashable, Programs] = {}
@@ -95,19 +101,23 @@ def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
             low, high = jnp.maximum(begin, i * CHECK_EVERY), (i + 1) * CHECK_EVERY
             leaves = lax.fori_loop(low, jnp.minimum(end, high), step, carry.state)
             state, due = unpack(leaves), (high <= end) | (check_end == 1)
-            sound = _is_finite(state) & jnp.all(jnp.asarray(algorithm.in_domain(state)))
+            short = [x for x in leaves if x.size <= CHECKED_ENTRIES]
+            sound = _is_finite(short) & jnp.all(jnp.asarray(algorithm.in_domain(state)))
             return Carry(leaves, carry.lost | (due & ~sound))
 
         first, last = lax.div(begin, CHECK_EVERY), lax.div(jnp.maximum(begin, end - 1), CHECK_EVERY)
         return lax.fori_loop(first, last + 1, stretch, carry)
+
+    def audit(numbers: list[Array], carry: Carry) -> Array:
+        return carry.lost | ~_is_finite(carry.state)
 
     def measure(numbers: list[Array], carry: Carry) -> list[Array]:
         state = unpack(carry.state)
         values = _checked(group.assemble(numbers).measure(state))
         available[:] = values
         chosen = [values[name] for name in wanted or values if name in values]
-        usable = ~carry.lost & _is_finite(state)
-        return [jnp.where(usable, x, jnp.inf) for x in chosen]
+        lost = audit(numbers, carry)
+        return [jnp.where(lost, jnp.inf, x) for x in chosen]
 
     def finish(numbers: list[Array], carry: Carry) -> Any:
         return jax.tree.map(to_plain, group.assemble(numbers).iterates(unpack(carry.state)))
@@ -118,10 +128,12 @@ def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
     return Programs(
         start=starting,
         advance=trace(advance, numbers, seed, carry, span),
+        audit=trace(audit, numbers, carry),
         measure=measuring,
         finish=trace(finish, numbers, carry),
         metrics=tuple(name for name in wanted or available if name in available),
         available=tuple(available),
+        unchecked=sum(x.size for x in carry.state if x.size > CHECKED_ENTRIES),
     )
 
 

@@ -8,7 +8,9 @@ Read the files in this order:
 
     instructions   the table of LLVM instructions
     emitter        values, and the text of the function being written
+    lanes          rows read and written at each lane's own address
     memory         arrays behind a pointer
+    in_place       which updates need no copy
     interpreter    the walk over a jaxpr, and the table of rules
     rules/         one file per family of primitives
     kernel         the loop over lanes, and the call from NumPy

@@ -1,6 +1,9 @@
 """Scalar values, and the text of the LLVM function that computes them."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,9 +77,14 @@ class Emitter:
         self._limit = limit
         self.lines: list[str] = []
         self.stack: list[str] = []  # the `alloca` lines, which go first
-        self.helpers: dict[str, str] = {}  # the text of each other function, by name
-        self._names = self._lane_by_lane = 0
+        self.helpers: dict[str, Callable[[int], str]] = {}  # other functions' text, given the width
+        self.active: Value | None = None  # the lanes that this code is for, unless it is for all
+        self.lane_by_lane_count = self._names = 0
+        self._forget()
+
+    def _forget(self) -> None:
         self._computed: dict[str, str] = {}  # in the current block: instruction -> register
+        self.contents: dict[str, dict[Any, Value]] = defaultdict(dict)  # and what memory holds
 
     def op(self, name: str, *operands: Value | float, dtype: DTypeLike | None = None) -> Value:
         """Emit an operation from the table. Plain numbers take the type of the last value."""
@@ -91,20 +99,28 @@ class Emitter:
         if varying:
             values = [self.spread(x) for x in values]
         template, result = TEMPLATES[name, like.kind], llvm_type(out, varying)
-        if varying and name in LANE_BY_LANE:
-            self._lane_by_lane += 1
-            if self._lane_by_lane > MAX_INLINE:
-                template = self._helper(f"@{name}.{like}.{out}", template, values, result)
-        return Value(self.compute(template.format(*values, out=result)), out, varying)
-
-    def _helper(self, name: str, template: str, like: list[Value], result: str) -> str:
-        """Define a function of one instruction, and return the template that calls it."""
-        inputs = [Value(f"%x{i}", x.dtype, True) for i, x in enumerate(like)]
-        self.helpers[name] = (
-            f"define internal {result} {name}({', '.join(map(str, inputs))}) noinline #0 {{\n"
+        if not (varying and name in LANE_BY_LANE):
+            return Value(self.compute(template.format(*values, out=result)), out, varying)
+        helper = f"@{name}.{like}.{out}"
+        inputs = [Value(f"%x{i}", x.dtype, True) for i, x in enumerate(values)]
+        text = (
+            f"define internal {result} {helper}({', '.join(map(str, inputs))}) #0 {{\n"
             f"%y = {template.format(*inputs, out=result)}\nret {result} %y\n}}"
         )
-        return f"call {{out}} {name}({', '.join(['{}'] * len(inputs))})"
+        call = self.lane_by_lane(result, helper, lambda _: text, values)
+        return Value(self.compute(call), out, varying)
+
+    def lane_by_lane(
+        self, result: str, name: str, define: Callable[[int], str], arguments: Sequence[object]
+    ) -> str:
+        """Return a call of a function whose length grows with the width."""
+        self.helpers[name] = define
+        self.lane_by_lane_count += 1
+        how = "alwaysinline" if self.lane_by_lane_count <= MAX_INLINE else "noinline"
+        return f"call {result} {name}({', '.join(map(str, arguments))}) {how}"
+
+    def select(self, where: Value, new: Any, old: Any) -> Values:
+        return each(functools.partial(self.op, "select", where), new, old)
 
     def convert(self, x: Value, dtype: DTypeLike) -> Value:
         """Convert as XLA does: integers wrap; floats saturate to integers, and NaN gives 0."""
@@ -113,8 +129,14 @@ class Emitter:
             return x
         if new.kind == "b":
             return self.op("ne", x, 0)
-        if (old.kind == "f") != (new.kind == "f"):
-            name = {"f": "to_float", "i": "to_signed", "u": "to_unsigned"}.get(new.kind, "")
+        if old.kind == "f" != new.kind:
+            info = np.iinfo(new.name)
+            whole = self.op("to_signed" if new.kind == "i" else "to_unsigned", x, dtype=new)
+            whole = self.op("select", self.op("lt", x, float(info.max + 1)), whole, info.max)
+            whole = self.op("select", self.op("gt", x, float(info.min)), whole, info.min)
+            return self.op("select", self.op("eq", x, x), whole, 0)
+        if new.kind == "f" != old.kind:
+            name = "to_float"
         elif old.kind == "b" or old.itemsize < new.itemsize:
             name = "widen"
         else:
@@ -131,6 +153,21 @@ class Emitter:
         first = self.compute(f"insertelement {vector} poison, {x}, i32 0")
         copies = self.compute(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
         return Value(copies, x.dtype, True)
+
+    def lane_numbers(self) -> Value:
+        return Value(self.compute(f"call {llvm_type(INDEX, True)} @llvm.stepvector()"), INDEX, True)
+
+    def reserve(self, kind: str) -> str:
+        """Return a pointer to room on the stack."""
+        self.stack.append(f"%{(name := self.new_name())} = alloca {kind}")
+        return "%" + name
+
+    def spill(self, x: Value) -> str:
+        """Return a pointer to the lanes of a value."""
+        if (key := f"spill {x}") not in self._computed:
+            self._computed[key] = self.reserve(llvm_type(x.dtype, True))
+            self.write(f"store {x}, ptr {self._computed[key]}")
+        return self._computed[key]
 
     def compute(self, instruction: str) -> str:
         """Emit a pure instruction, unless this block has it already. Return its register."""
@@ -165,14 +202,28 @@ class Emitter:
             flag = self.compute(f"call i1 @llvm.vector.reduce.or({condition})")
         self.write(f"br i1 {flag}, label %{then}, label %{otherwise}")
 
+    def narrowed(self, condition: Value) -> Value:
+        """Make a condition that varies false in the lanes that are not active."""
+        if self.active is None or not condition.varying:
+            return condition
+        return self.op("and", condition, self.active)
+
+    @contextlib.contextmanager
+    def only(self, condition: Value) -> Iterator[None]:
+        """Emit code for the lanes in which a narrowed condition holds."""
+        outer, self.active = self.active, condition if condition.varying else self.active
+        yield
+        self.active = outer
+
     def start_block(self, label: str) -> None:
         self.write(f"{label}:")
-        self._computed = {}
+        self._forget()
 
-    def bookmark(self) -> tuple[int, int]:
-        return len(self.lines), len(self.stack)
+    def bookmark(self) -> tuple[int, int, int]:
+        return len(self.lines), len(self.stack), self.lane_by_lane_count
 
-    def rewind(self, bookmark: tuple[int, int]) -> None:
+    def rewind(self, bookmark: tuple[int, int, int]) -> None:
         """Forget everything emitted since the bookmark."""
-        del self.lines[bookmark[0] :], self.stack[bookmark[1] :]
-        self._computed = {}
+        lines, stack, self.lane_by_lane_count = bookmark
+        del self.lines[lines:], self.stack[stack:]
+        self._forget()

@@ -29,7 +29,7 @@ _LIBRARY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "exp2",
 
 # Processors have no vector form of these, so LLVM repeats them for each lane, most as a call of
 # the C library: right, but slow.
-LANE_BY_LANE = {*_LIBRARY, "atan2", "pow", "quotient", "remainder", "to_signed", "to_unsigned"}
+LANE_BY_LANE = {*_LIBRARY, "atan2", "pow", "quotient", "remainder"}
 
 COMPARISONS = {
     "eq": {"f": _binary("fcmp oeq"), "iub": _binary("icmp eq")},
@@ -70,8 +70,8 @@ PARTS = {
     "widen": {"f": "fpext {0} to {out}", "i": "sext {0} to {out}", "ub": "zext {0} to {out}"},
     "narrow": {"f": "fptrunc {0} to {out}", "iu": "trunc {0} to {out}"},
     "to_float": {"i": "sitofp {0} to {out}", "ub": "uitofp {0} to {out}"},
-    "to_signed": {"f": _call("fptosi.sat")},
-    "to_unsigned": {"f": _call("fptoui.sat")},
+    "to_signed": {"f": "fptosi {0} to {out}"},
+    "to_unsigned": {"f": "fptoui {0} to {out}"},
 }
 
 TEMPLATES = {

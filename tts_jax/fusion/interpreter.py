@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,8 @@ from tts_jax.fusion.emitter import (
     constant,
     each,
 )
-from tts_jax.fusion.memory import Operand, loaded
+from tts_jax.fusion.in_place import readers_first
+from tts_jax.fusion.memory import Memory, Operand, loaded
 
 
 class Rule(NamedTuple):
@@ -36,7 +38,8 @@ HINTS |= {"indices_are_sorted", "unique_indices"}
 def rule(*primitives: str, takes_memory: bool = False) -> Callable[[Any], Any]:
     """Register `lower(emit, *operands, **parameters)`, which returns an array or a list of them.
 
-    Operands are arrays of values, or may be `Memory` too if the rule says so.
+    These are arrays of values. If the rule says so they may be `Memory` too, and it may overwrite
+    those that are `writable`.
     """
 
     def register(lower: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,25 +49,51 @@ def rule(*primitives: str, takes_memory: bool = False) -> Callable[[Any], Any]:
     return register
 
 
-def evaluate(emit: Emitter, closed: ClosedJaxpr, arguments: Sequence[Operand]) -> list[Values]:
+class _Scope:
+    """The variables of one jaxpr, and for how long each piece of memory is needed."""
+
+    def __init__(self, emit: Emitter, uses: Sequence[Sequence[Any]]):
+        self._emit = emit
+        self._last_use = {id(atom): time for time, atoms in enumerate(uses) for atom in atoms}
+        self._known: dict[Any, Operand] = {}
+        self._owned: set[str] = set()
+        self._needed_until: dict[str, int] = {}
+
+    def bind(self, variables: Sequence[Any], operands: Sequence[Operand]) -> None:
+        for variable, x in zip(variables, operands, strict=True):
+            self._known[variable] = x
+            if isinstance(x, Memory):
+                times = self._needed_until.get(x.pointer, -1), self._last_use.get(id(variable), -1)
+                self._needed_until[x.pointer] = max(times)
+                if x.writable:
+                    self._owned.add(x.pointer)
+
+    def read(self, atom: Any, time: int) -> Operand:
+        if isinstance(atom, Literal):
+            return _constants(self._emit, atom.val, atom.aval)
+        if isinstance(x := self._known[atom], Memory):
+            free = x.pointer in self._owned and self._needed_until[x.pointer] <= time
+            return replace(x, writable=free)
+        return x
+
+
+def evaluate(emit: Emitter, closed: ClosedJaxpr, arguments: Sequence[Operand]) -> list[Operand]:
     """Emit the instructions of a jaxpr and return its outputs."""
     jaxpr = closed.jaxpr
-    known: dict[Any, Operand] = dict(zip(jaxpr.invars, arguments, strict=True))
+    equations = readers_first(_needed(jaxpr))
+    scope = _Scope(emit, [*(equation.invars for equation in equations), jaxpr.outvars])
+    scope.bind(jaxpr.invars, arguments)
     for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
-        known[variable] = _constants(emit, value, variable.aval)
-
-    def read(atom: Any) -> Operand:
-        return _constants(emit, atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
-
-    for equation in _needed(jaxpr):
+        scope.bind([variable], [_constants(emit, value, variable.aval)])
+    for time, equation in enumerate(equations):
         try:
-            results = _apply(emit, equation, [read(atom) for atom in equation.invars])
+            results = _apply(emit, equation, [scope.read(atom, time) for atom in equation.invars])
         except UnsupportedError as error:
             if str(error).startswith("`"):  # an inner equation has named itself
                 raise
             raise type(error)(f"`{equation.primitive.name}` with {error}") from error
-        known.update(zip(equation.outvars, results, strict=True))
-    return [loaded(read(atom)) for atom in jaxpr.outvars]
+        scope.bind(equation.outvars, results)
+    return [scope.read(atom, len(equations)) for atom in jaxpr.outvars]
 
 
 def element_type(aval: Any) -> np.dtype:
@@ -76,13 +105,14 @@ def element_type(aval: Any) -> np.dtype:
     return aval.dtype
 
 
-def _apply(emit: Emitter, equation: JaxprEqn, operands: list[Operand]) -> list[Values]:
+def _apply(emit: Emitter, equation: JaxprEqn, operands: list[Operand]) -> list[Operand]:
     name = equation.primitive.name
     if name not in RULES:
         raise UnsupportedError(f"`{name}`")
     lower, takes_memory = RULES[name]
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
-    emit.check_size(sum(math.prod(aval.shape) for aval in outputs))
+    if not takes_memory:
+        emit.check_size(sum(math.prod(aval.shape) for aval in outputs))
     dtypes = [element_type(aval) for aval in outputs]
     if not equation.effects and all(0 in aval.shape for aval in outputs):
         return [np.empty(aval.shape, object) for aval in outputs]
@@ -93,9 +123,11 @@ def _apply(emit: Emitter, equation: JaxprEqn, operands: list[Operand]) -> list[V
     except (TypeError, ValueError) as error:
         raise UnsupportedError(f"arguments that its rule does not cover ({error})") from error
 
-    results = [np.asarray(r, object) for r in (results if isinstance(results, list) else [results])]
+    results = results if isinstance(results, list) else [results]
+    results = [x if isinstance(x, Memory) else np.asarray(x, object) for x in results]
     for result, aval, dtype in zip(results, outputs, dtypes, strict=True):
-        if result.shape != aval.shape or any(value.dtype != dtype for value in result.flat):
+        elements = [result] if isinstance(result, Memory) else result.flat
+        if result.shape != aval.shape or any(x.dtype != dtype for x in elements):
             raise UnsupportedError(f"a result of type {aval.str_short()}")
     return results
 

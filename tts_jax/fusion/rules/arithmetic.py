@@ -13,6 +13,7 @@ from jax import lax
 from tts_jax.fusion.emitter import BOOL, Emitter, UnsupportedError, Value, Values, constant, each
 from tts_jax.fusion.instructions import PRIMITIVES
 from tts_jax.fusion.interpreter import rule
+from tts_jax.fusion.memory import Memory, Operand, loaded
 
 
 def elementwise(*primitives: str) -> Callable[[Any], Any]:
@@ -45,7 +46,13 @@ elementwise("not")(lambda emit, x: emit.op("xor", x, -1))
 elementwise("is_finite")(lambda emit, x: emit.op("lt", emit.op("abs", x), np.inf))
 elementwise("clamp")(lambda emit, low, x, high: emit.op("min", emit.op("max", low, x), high))
 elementwise("pow")(lambda emit, x, y: emit.op("pow", x, emit.convert(y, x.dtype)))
-elementwise("convert_element_type")(lambda emit, x, *, new_dtype: emit.convert(x, new_dtype))
+
+
+@rule("convert_element_type", takes_memory=True)
+def _convert(emit: Emitter, x: Operand, *, new_dtype: np.dtype) -> Operand:
+    if isinstance(x, Memory) and x.dtype == new_dtype:
+        return x
+    return each(lambda value: emit.convert(value, new_dtype), loaded(x))
 
 
 @elementwise("mul")

@@ -1,9 +1,9 @@
 """Calls, branches and loops.
 
 Lanes cannot part ways. Code runs if any lane needs it, and the others keep their old values.
+A large array that a body only updates stays where it is, and only active lanes write to it.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,38 +11,52 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from tts_jax.fusion.emitter import INDEX, Emitter, UnsupportedError, Value, Values, constant, each
+from tts_jax.fusion.emitter import INDEX, Emitter, UnsupportedError, Value, constant
+from tts_jax.fusion.in_place import origin
 from tts_jax.fusion.interpreter import element_type, evaluate, rule
-from tts_jax.fusion.memory import Memory, Operand, in_memory, is_varying, loaded
+from tts_jax.fusion.memory import (
+    Memory,
+    Operand,
+    assign,
+    in_memory,
+    is_varying,
+    loaded,
+    read_only,
+)
 
-Carry = list[Values]
+Carry = list[Operand]
 
 
 def loop(
     emit: Emitter, running: Callable[[Carry], Value], body: Callable[[Carry], Carry], start: Carry
 ) -> Carry:
-    """Emit `while running(carry): carry = body(carry)`."""
+    """Emit `while running(carry): carry = body(carry)`. Memory in the carry is overwritten."""
     # Only the body can tell which parts of the carry come to vary, so guess, and retry if wrong.
     varying = [is_varying(x) for x in start]
     while True:
         bookmark = emit.bookmark()
         test, again, done = (emit.new_name() for _ in range(3))
-        variables = [Memory.holding(emit, x, flag) for x, flag in zip(start, varying, strict=True)]
+        variables = [
+            x if isinstance(x, Memory) else Memory.holding(emit, x, flag)
+            for x, flag in zip(start, varying, strict=True)
+        ]
         emit.jump(test)
         emit.start_block(test)
-        carry = [variable.load() for variable in variables]
-        active = running(carry)
+        carry = [x if x is y else x.load() for x, y in zip(variables, start, strict=True)]
+        active = emit.narrowed(running([read_only(x) for x in carry]))
         emit.branch_if_any(active, again, done)
         emit.start_block(again)
-        following = body(carry)
-        if active.varying:
-            following = _select(emit, active, following, carry)
-        found = [flag or is_varying(x) for flag, x in zip(varying, following, strict=True)]
+        with emit.only(active):
+            following = body(carry)
+        found = [
+            x.varying or active.varying or is_varying(y)
+            for x, y in zip(variables, following, strict=True)
+        ]
         if found == varying:
             break
         varying = found
         emit.rewind(bookmark)
-    _store(variables, following)
+    assign(variables, following, active if active.varying else emit.active)
     emit.jump(test)
     emit.start_block(done)
     return carry
@@ -54,23 +68,30 @@ def repeat(
     """Emit `for i in range(count): carry = body(i, carry)`."""
 
     def running(carry: Carry) -> Value:
-        return emit.op("lt", carry[0].item(), count)
+        return emit.op("lt", loaded(carry[0]).item(), count)
 
     def counted(carry: Carry) -> Carry:
-        i = carry[0].item()
+        i = loaded(carry[0]).item()
         return [np.array(emit.op("add", i, 1)), *body(i, carry[1:])]
 
     return loop(emit, running, counted, [np.array(constant(0, INDEX)), *start])[1:]
 
 
-def _select(emit: Emitter, where: Value, new: Carry, old: Carry) -> Carry:
-    choose = functools.partial(emit.op, "select", where)
-    return [each(choose, x, y) for x, y in zip(new, old, strict=True)]
-
-
-def _store(variables: Sequence[Memory], arrays: Carry) -> None:
-    for variable, array in zip(variables, arrays, strict=True):
-        variable.store(array)
+def _first_carry(
+    emit: Emitter, body: ClosedJaxpr, operands: Sequence[Operand], parts: range, shift: int = 0
+) -> Carry:
+    """Take a loop's carry from its operands, of which `body` lacks the first `shift`."""
+    pointers = [x.pointer for x in operands if isinstance(x, Memory)]
+    carry: Carry = []
+    for output, i in enumerate(parts):
+        x = operands[i]
+        if origin(body, output) != i - shift:
+            carry.append(loaded(x))
+        elif isinstance(x, Memory) and x.writable and pointers.count(x.pointer) == 1:
+            carry.append(x)
+        else:
+            carry.append(Memory.holding(emit, loaded(x), varying=True))
+    return carry
 
 
 @rule("while", takes_memory=True)
@@ -82,18 +103,19 @@ def _while(
     cond_nconsts: int,
     body_nconsts: int,
 ) -> Carry:
-    fixed = cond_nconsts + body_nconsts
+    fixed = [read_only(x) for x in operands[: cond_nconsts + body_nconsts]]
 
     def running(carry: Carry) -> Value:
-        (active,) = evaluate(emit, cond_jaxpr, [*operands[:cond_nconsts], *carry])
-        if active.ndim:
+        (active,) = evaluate(emit, cond_jaxpr, [*fixed[:cond_nconsts], *carry])
+        if active.shape:
             raise UnsupportedError("a condition batched by vmap")
-        return active.item()
+        return loaded(active).item()
 
     def body(carry: Carry) -> Carry:
-        return evaluate(emit, body_jaxpr, [*operands[cond_nconsts:fixed], *carry])
+        return evaluate(emit, body_jaxpr, [*fixed[cond_nconsts:], *carry])
 
-    return loop(emit, running, body, [loaded(x) for x in operands[fixed:]])
+    parts = range(len(fixed), len(operands))
+    return loop(emit, running, body, _first_carry(emit, body_jaxpr, operands, parts, cond_nconsts))
 
 
 @rule("scan", takes_memory=True)
@@ -113,24 +135,23 @@ def _scan(
     inputs = [in_memory(emit, x) for x in operands[num_consts + num_carry :]]
     outputs = [_variable(emit, aval, length) for aval in jaxpr.out_avals[num_carry:]]
 
-    def row(array: Memory, i: Value) -> Values:
-        size = math.prod(array.shape[1:])
-        steps = np.arange(size).reshape(array.shape[1:])
-        return each(lambda step: emit.op("add", emit.op("mul", i, size), step), steps)
+    fixed = [read_only(x) for x in operands[:num_consts]]
+
+    def row(array: Memory, i: Value) -> tuple[Value, np.ndarray]:
+        emit.check_size(size := math.prod(array.shape[1:]))
+        return emit.op("mul", i, size), np.arange(size).reshape(array.shape[1:])
 
     def body(i: Value, carry: Carry) -> Carry:
         i = emit.op("sub", length - 1, i) if reverse else i
-        items = [each(x.read, row(x, i)) for x in inputs]
-        results = evaluate(emit, jaxpr, [*operands[:num_consts], *carry, *items])
+        results = evaluate(emit, jaxpr, [*fixed, *carry, *(x.read(*row(x, i)) for x in inputs)])
         for output, result in zip(outputs, results[num_carry:], strict=True):
-            for offset, value in zip(row(output, i).flat, result.flat, strict=True):
-                output.write(offset, value)
+            output.write(*row(output, i), loaded(result))
         return results[:num_carry]
 
-    carry = [loaded(x) for x in operands[num_consts : num_consts + num_carry]]
+    carry = _first_carry(emit, jaxpr, operands, range(num_consts, num_consts + num_carry))
     if length:
         carry = repeat(emit, constant(length, INDEX), body, carry)
-    return carry + [output.load() for output in outputs]
+    return [*carry, *outputs]
 
 
 def _variable(emit: Emitter, aval: Any, *leading: int) -> Memory:
@@ -147,18 +168,24 @@ def _cond(
 ) -> Carry:
     if branches_platforms is not None:
         return evaluate(emit, branches[_host_branch(branches_platforms)], operands)
-    variables = [_variable(emit, aval) for aval in branches[0].out_avals]
-    _store(variables, [np.full(x.shape, constant(0, x.dtype)) for x in variables])
     which = loaded(index).item()  # JAX has clamped it to the branches
+    variables: list[Memory] = []
+    for output, aval in enumerate(branches[0].out_avals):
+        x = None if (i := origin(branches[0], output)) is None else operands[i]
+        if isinstance(x, Memory) and x.writable and all(x.pointer != y.pointer for y in variables):
+            variables.append(x.view(aval.shape))
+        else:
+            variables.append(_variable(emit, aval))
+            variables[-1].store(np.full(aval.shape, constant(0, variables[-1].dtype)))
     for i, branch in enumerate(branches):
-        taken, run, done = emit.op("eq", which, i), emit.new_name(), emit.new_name()
+        taken, run, done = emit.narrowed(emit.op("eq", which, i)), emit.new_name(), emit.new_name()
         emit.branch_if_any(taken, run, done)
         emit.start_block(run)
-        results = evaluate(emit, branch, operands)
-        _store(variables, _select(emit, taken, results, [x.load() for x in variables]))
+        with emit.only(taken):
+            assign(variables, evaluate(emit, branch, operands), emit.active)
         emit.jump(done)
         emit.start_block(done)
-    return [variable.load() for variable in variables]
+    return list(variables)
 
 
 @rule("platform_index")

@@ -18,6 +18,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from tts_jax._series import log_parts, polynomial
 from tts_jax.fusion.emitter import Emitter, Value
 from tts_jax.fusion.interpreter import evaluate
+from tts_jax.fusion.memory import loaded
 from tts_jax.fusion.rules.arithmetic import elementwise
 
 # ln 2 in two parts. The first is short enough that its product with any exponent is exact.
@@ -33,7 +34,7 @@ def defines(primitive: str) -> Callable[[Function], Function]:
         @elementwise(primitive)
         def inline(emit: Emitter, x: Value) -> Value:
             (result,) = evaluate(emit, _trace(function), [np.array(emit.convert(x, np.float64))])
-            return emit.convert(result.item(), x.dtype)
+            return emit.convert(loaded(result).item(), x.dtype)
 
         return function
 

@@ -22,39 +22,74 @@ from tts_jax.fusion.emitter import (
     each,
 )
 from tts_jax.fusion.interpreter import rule
-from tts_jax.fusion.memory import Memory, Operand, in_memory, is_varying, loaded
+from tts_jax.fusion.memory import SMALL, Memory, Operand, in_memory, is_varying, is_writable, loaded
 
 Mode = lax.GatherScatterMode
 
 
 class _Window:
-    """A box of the given sizes in an array. Its corner is 0 on the axes that `starts` omits."""
+    """A box of the given sizes in an array. Its corner is 0 on the axes that `starts` omits.
 
-    def __init__(self, array: Memory, starts: Mapping[int, Value], sizes: Sequence[int]):
+    In memory it is an address. In registers, a chain of selects tries every corner it might have.
+    """
+
+    def __init__(
+        self, emit: Emitter, array: Operand, starts: Mapping[int, Value], sizes: Sequence[int]
+    ):
         if array.size == 0:
             raise UnsupportedError("an empty array")
-        self._array, emit = array, array.emit
-        corner, self.inside = constant(0, INDEX), constant(True, BOOL)
+        emit.check_size(math.prod(sizes))
+        self._emit, self._array = emit, array
+        self._corner, self.inside = constant(0, INDEX), constant(True, BOOL)
+        self._room = [1] * len(sizes)
         for axis, start in starts.items():
             start = emit.convert(start, np.uint64 if start.dtype.kind == "u" else INDEX)
-            clamped = emit.op("min", emit.op("max", start, 0), array.shape[axis] - sizes[axis])
+            last, stride = array.shape[axis] - sizes[axis], math.prod(array.shape[axis + 1 :])
+            clamped = emit.op("min", emit.op("max", start, 0), last)
             self.inside = emit.op("and", self.inside, emit.op("eq", clamped, start))
-            stride = math.prod(array.shape[axis + 1 :])
-            corner = emit.op("add", corner, emit.op("mul", emit.convert(clamped, INDEX), stride))
-        steps = np.ravel_multi_index(tuple(np.indices(sizes)), array.shape) if sizes else 0
-        self._offsets = each(lambda step: emit.op("add", corner, step), steps)
+            if last:
+                offset = emit.op("mul", emit.convert(clamped, INDEX), stride)
+                self._corner, self._room[axis] = emit.op("add", self._corner, offset), last + 1
+        self._steps = self._offsets(sizes)
 
     def read(self) -> Values:
-        return each(self._array.read, self._offsets)
+        if isinstance(self._array, Memory):
+            return self._array.read(self._corner, self._steps)
+        values = self._array.ravel()[self._steps]
+        for here, places in self._choices()[1:]:
+            values = self._emit.select(here, self._array.ravel()[places], values)
+        return np.asarray(values, object)
 
     def write(self, values: Values) -> None:
-        for offset, value in zip(self._offsets.flat, values.flat, strict=True):
-            self._array.write(offset, value)
+        emit, array = self._emit, self._array
+        if isinstance(array, Memory):
+            if emit.active is not None and array.varying:
+                values = emit.select(emit.active, values, self.read())
+            array.write(self._corner, self._steps, values)
+            return
+        for here, places in self._choices():
+            array.flat[places.ravel()] = emit.select(
+                here, values.ravel(), array.flat[places.ravel()]
+            )
 
-    def where_inside(self, values: Any, otherwise: Any) -> Values:
-        return each(
-            lambda x, y: self._array.emit.op("select", self.inside, x, y), values, otherwise
-        )
+    def _offsets(self, box: Sequence[int]) -> np.ndarray:
+        shape = self._array.shape
+        return np.asarray(np.ravel_multi_index(tuple(np.indices(box)), shape) if shape else 0)
+
+    def _choices(self) -> list[tuple[Value, np.ndarray]]:
+        corners = self._offsets(self._room).ravel().tolist()
+        return [(self._emit.op("eq", self._corner, i), i + self._steps) for i in corners]
+
+
+def _readable(emit: Emitter, x: Operand) -> Operand:
+    return loaded(x) if x.size <= SMALL else in_memory(emit, x)
+
+
+def _writable(emit: Emitter, x: Operand, *inputs: Values) -> Operand:
+    """Return the array itself if nothing else needs it, or else a copy."""
+    if x.size <= SMALL:
+        return loaded(x).copy()
+    return x if is_writable(x) else Memory.holding(emit, loaded(x), any(map(is_varying, inputs)))
 
 
 def _corners(
@@ -68,10 +103,6 @@ def _corners(
         yield starts
 
 
-def _writable_copy(emit: Emitter, array: Values, *inputs: Values) -> Memory:
-    return Memory.holding(emit, array, varying=any(map(is_varying, inputs)))
-
-
 def _check_mode(mode: Any) -> None:
     if mode not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
         raise UnsupportedError(f"mode={mode}")
@@ -82,14 +113,15 @@ def dynamic_slice(
     emit: Emitter, x: Operand, *starts: Operand, slice_sizes: Sequence[int]
 ) -> Values:
     corner = {axis: loaded(start).item() for axis, start in enumerate(starts)}
-    return _Window(in_memory(emit, x), corner, slice_sizes).read()
+    return _Window(emit, _readable(emit, x), corner, slice_sizes).read()
 
 
-@rule("dynamic_update_slice")
-def _dynamic_update_slice(emit: Emitter, x: Values, update: Values, *starts: Values) -> Values:
-    result = _writable_copy(emit, x, update, *starts)
-    _Window(result, dict(enumerate(start.item() for start in starts)), update.shape).write(update)
-    return result.load()
+@rule("dynamic_update_slice", takes_memory=True)
+def _dynamic_update_slice(emit: Emitter, x: Operand, *others: Operand) -> Operand:
+    update, *starts = map(loaded, others)
+    result, corner = _writable(emit, x, update, *starts), [start.item() for start in starts]
+    _Window(emit, result, dict(enumerate(corner)), update.shape).write(update)
+    return result
 
 
 @rule("gather", takes_memory=True)
@@ -105,16 +137,18 @@ def _gather(
 ) -> Values:
     _check_mode(mode)
     offset_axes, collapsed, axes, batch_axes, batch_sources = dimension_numbers
-    x, indices = in_memory(emit, x), loaded(indices)
+    x, indices = _readable(emit, x), loaded(indices)
+    emit.check_size(math.prod((*indices.shape[:-1], *slice_sizes)))
     slices = []
     for corner in _corners(indices, axes, batch_axes, batch_sources):
-        window = _Window(x, corner, slice_sizes)
+        window = _Window(emit, x, corner, slice_sizes)
         values = window.read()
         if mode == Mode.FILL_OR_DROP:
+            dtype = values.flat[0].dtype
             # JAX fills each word of a key, which is one uint64 here.
-            if not np.isscalar(fill_value) or (x.dtype == np.uint64 and fill_value == 2**32 - 1):
+            if not np.isscalar(fill_value) or (dtype == np.uint64 and fill_value == 2**32 - 1):
                 raise UnsupportedError(f"fill_value={fill_value}")
-            values = window.where_inside(values, constant(fill_value, x.dtype))
+            values = emit.select(window.inside, values, constant(fill_value, dtype))
         slices.append(values.squeeze((*collapsed, *batch_axes)))
     result = np.stack(slices).reshape(indices.shape[:-1] + slices[0].shape)
     return np.moveaxis(result, range(indices.ndim - 1, result.ndim), offset_axes)
@@ -123,34 +157,35 @@ def _gather(
 def _scatter(combine: str | None) -> Any:
     def lower(
         emit: Emitter,
-        x: Values,
-        indices: Values,
-        updates: Values,
+        x: Operand,
+        indices: Operand,
+        updates: Operand,
         *,
         dimension_numbers: lax.ScatterDimensionNumbers,
         mode: Any,
         update_jaxpr: Any,
         update_consts: Any,
-    ) -> Values:
+    ) -> Operand:
         _check_mode(mode)
         if combine is None and update_jaxpr is not None:
             raise UnsupportedError("a function to apply")
         window_axes, inserted, axes, batch_axes, batch_sources = dimension_numbers
-        result = _writable_copy(emit, x, indices, updates)
+        indices, updates = loaded(indices), loaded(updates)
+        result = _writable(emit, x, indices, updates)
         updates = np.moveaxis(updates, window_axes, range(-len(window_axes), 0))
         corners = _corners(indices, axes, batch_axes, batch_sources)
         for position, corner in zip(np.ndindex(indices.shape[:-1]), corners, strict=True):
             new = np.expand_dims(updates[(*position, ...)], (*inserted, *batch_axes))
-            window = _Window(result, corner, new.shape)
+            window = _Window(emit, result, corner, new.shape)
             old = window.read()
             if combine:
                 new = each(lambda a, b: emit.op(combine, a, b), old, new)
-            window.write(new if mode == Mode.CLIP else window.where_inside(new, old))
-        return result.load()
+            window.write(new if mode == Mode.CLIP else emit.select(window.inside, new, old))
+        return result
 
     return lower
 
 
-rule("scatter")(_scatter(None))
+rule("scatter", takes_memory=True)(_scatter(None))
 for _name in ("add", "sub", "mul", "min", "max"):
-    rule("scatter-" + _name)(_scatter(_name))
+    rule("scatter-" + _name, takes_memory=True)(_scatter(_name))

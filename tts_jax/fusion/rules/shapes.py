@@ -1,24 +1,21 @@
 """Primitives that only arrange elements. They are NumPy calls and emit nothing."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tts_jax.fusion.emitter import Emitter, Values, constant, each
+from tts_jax.fusion.emitter import INDEX, Emitter, Values, constant, each
 from tts_jax.fusion.interpreter import rule
+from tts_jax.fusion.memory import Memory, Operand, loaded
 
 _ONE_LINERS: dict[str, Callable[..., Any]] = {
-    "copy": lambda _, x: x,
     "random_clone": lambda _, x: x,
     "name": lambda _, x, *, name: x,
     "device_put": lambda _, *xs, **placement: list(xs),
-    "stop_gradient": lambda _, x: x,
     "optimization_barrier": lambda _, *xs: list(xs),
     "squeeze": lambda _, x, *, dimensions: x.squeeze(dimensions),
-    "reshape": lambda _, x, *, new_sizes, dimensions: x.transpose(
-        dimensions or range(x.ndim)
-    ).reshape(new_sizes),
     "transpose": lambda _, x, *, permutation: x.transpose(permutation),
     "rev": lambda _, x, *, dimensions: np.flip(x, dimensions),
     "tile": lambda _, x, *, reps: np.tile(x, reps),
@@ -33,11 +30,29 @@ for _name, _lower in _ONE_LINERS.items():
     rule(_name)(_lower)
 
 
-@rule("slice")
+rule("copy", "stop_gradient", takes_memory=True)(lambda _, x: x)
+
+
+@rule("reshape", takes_memory=True)
+def _reshape(_: Emitter, x: Operand, *, new_sizes: Any, dimensions: Any) -> Operand:
+    if isinstance(x, Memory) and dimensions is None:
+        return x.view(new_sizes)
+    return loaded(x).transpose(dimensions or range(len(x.shape))).reshape(new_sizes)
+
+
+@rule("slice", takes_memory=True)
 def _slice(
-    _: Emitter, x: Values, *, start_indices: Any, limit_indices: Any, strides: Any
-) -> Values:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+    emit: Emitter, x: Operand, *, start_indices: Any, limit_indices: Any, strides: Any
+) -> Operand:
+    bounds = start_indices, limit_indices, strides or [1] * len(x.shape)
+    if not isinstance(x, Memory):
+        return x[tuple(map(slice, *bounds))]
+    shape = tuple(len(axis) for axis in map(range, *bounds))
+    if x.shape and shape[1:] == x.shape[1:] and bounds[2][0] == 1:
+        return x.view(shape, start_indices[0] * math.prod(shape[1:]))
+    emit.check_size(math.prod(shape))
+    steps = np.ravel_multi_index(np.ix_(*map(range, *bounds)), x.shape) if shape else 0
+    return x.read(constant(0, INDEX), np.asarray(steps))
 
 
 @rule("broadcast_in_dim")
