@@ -2,20 +2,29 @@
 
     y_j ← y_j + gain_j(y_j) + Σ_{i<j} feed_ij(y_i)
 
-Either take the steps one by one, which forms no matrix, or square the recursion's block triangular
-matrix, which reaches step t in log₂ t products. NaN stands for a number that has overflowed.
+Squaring the recursion's matrix reaches step t in log₂ t products. Where that matrix is too large,
+the steps are taken one by one until the first part stops changing. From then on it is a constant,
+and the matrix of the other parts is small enough to square.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from tts_jax.theory.limits import MAX_ENTRIES, Budget, seconds
+from tts_jax.theory.powers import Block, Power, product
 from tts_jax.theory.solvers import LinearMap, matrix_of
 
-# Smaller entries of a power are dropped: their products would be denormal, and very slow.
-NEGLIGIBLE = 1e-150
+# The number of relaxation times after which the first part is expected to have settled.
+SETTLING = 30
+# Squaring that takes less than this is always chosen, as its rounding errors are the smaller.
+QUICK_SECONDS = 0.5
+
+State = list[np.ndarray]
+# Given the first part at two times, return its final value if it has settled.
+Settled = Callable[[np.ndarray, np.ndarray], np.ndarray | None]
 
 
 class Part(NamedTuple):
@@ -26,142 +35,141 @@ class Part(NamedTuple):
     gain: LinearMap
     cost: Callable[[int], float]
 
+    @classmethod
+    def constant(cls, length: int) -> "Part":
+        """Return a part that only its feeds change."""
+        return cls(1, length, np.zeros_like, lambda _: seconds(calls=4))
+
+    @property
+    def length(self) -> int:
+        return self.size * self.copies
+
 
 class Cascade(NamedTuple):
-    """`footprint` is the number of entries that a gain or a feed holds for each row."""
+    """A feed is a function or its matrix. `footprint` is the entries that one holds for a row.
+
+    `relaxation` estimates the steps in which the first part's distance from its limit falls by e.
+    """
 
     parts: list[Part]
-    feeds: dict[tuple[int, int], LinearMap]
+    feeds: dict[tuple[int, int], LinearMap | np.ndarray]
     footprint: int
+    relaxation: Callable[[], float] = lambda: math.inf
 
     def leading(self) -> "Cascade":
         """Return the first part, which needs no other."""
-        return Cascade(self.parts[:1], {}, self.footprint)
+        return self._replace(parts=self.parts[:1], feeds={})
 
-    def plan(self, counts: np.ndarray, budget: Budget) -> bool:
-        """Tell whether squaring is the cheaper way to these counts of steps, or refuse both."""
-        most, lengths = int(counts.max()), [part.size * part.copies for part in self.parts]
+    def feed(self, i: int, j: int, rows: np.ndarray) -> np.ndarray:
+        feed = self.feeds[i, j]
+        return feed(rows) if callable(feed) else product(rows, feed)
+
+    def plan(self, counts: np.ndarray, budget: Budget) -> int:
+        """Return how many steps to take singly before resorting to squaring, or refuse."""
+        most, squaring = int(counts.max()), _squaring_cost(self.parts, counts)
+        if most == 0 or squaring < min(QUICK_SECONDS, budget.max_seconds):
+            return 0
         # A feed costs about as much as the gain of the part that it feeds.
-        stepping = most * sum((1 + j) * part.cost(part.copies) for j, part in enumerate(self.parts))
-        flops, entries = 0.0, 0
-        for j, part in enumerate(self.parts):
-            flops += 2 * part.size**2 * (part.size + len(counts) * part.copies)
-            entries = max(entries, part.size**2)
-            for i, source in enumerate(self.parts[:j]):
-                flops += 2 * lengths[i] * lengths[j] * (source.size + part.size + len(counts))
-                entries = max(entries, lengths[i] * lengths[j])
-        squaring = most.bit_length() * seconds(flops, 8 * entries, calls=30 * len(self.parts))
-        squaring += sum(part.cost(part.size) for part in self.parts)
-        squares = squaring < stepping and entries <= MAX_ENTRIES
-        cost = squaring if squares else stepping
-        held = max(len(counts) * max(lengths), self.footprint)
-        budget.require(f"exact moments at step {most}", cost, held, "ask for fewer steps, ")
-        return squares
+        each = sum((1 + j) * part.cost(part.copies) for j, part in enumerate(self.parts))
+        stepping = most * each
+        if most > SETTLING and SETTLING * each < min(squaring, budget.max_seconds):
+            rest = _squaring_cost([Part.constant(1), *self.parts[1:]], counts)
+            stepping = min(stepping, SETTLING * self.relaxation() * each + rest)
+        held = max(len(counts) * max(part.length for part in self.parts), self.footprint)
+        budget.require(_task(counts), min(squaring, stepping), held, "ask for fewer steps, ")
+        return (
+            0 if squaring < stepping else int(min(min(squaring, budget.max_seconds) / each, most))
+        )
 
     def advance(
-        self, start: list[np.ndarray], counts: np.ndarray, squares: bool
-    ) -> list[np.ndarray]:
+        self, start: State, counts: np.ndarray, budget: Budget, settled: Settled | None = None
+    ) -> State:
         """Return each part with a row for each count. Each part of `start` is a single row."""
-        if not squares:
-            return self._step_to(start, counts)
-        ends, power = [np.repeat(y, len(counts), axis=0) for y in start], self._power()
+        patience = self.plan(counts, budget)
+        ends = self._by_steps(start, counts, patience, settled) if patience else None
+        if ends is None and counts.any():
+            advice = "it has not settled, so ask for fewer steps, use a smaller step size, "
+            cost = _squaring_cost(self.parts, counts)
+            budget.require(_task(counts), cost, _squaring_entries(self.parts), advice)
+        return ends or self._by_squaring(start, counts)
+
+    def _by_squaring(self, start: State, counts: np.ndarray) -> State:
+        ends, power = [np.repeat(y, len(counts), axis=0) for y in start], None
         for bit in range(int(counts.max()).bit_length()):
-            power = power.squared() if bit else power
+            power = power.squared() if power else self._power()
             chosen = np.flatnonzero(counts >> bit & 1)
             if len(chosen):
                 for end, y in zip(ends, power.apply([end[chosen] for end in ends]), strict=True):
                     end[chosen] = y
         return ends
 
-    def _step_to(self, state: list[np.ndarray], counts: np.ndarray) -> list[np.ndarray]:
-        ends, taken = [np.empty((len(counts), y.size)) for y in state], 0
-        for row in np.argsort(counts):
-            for _ in range(counts[row] - taken):
-                before, state = state, []
-                for part, y in zip(self.parts, before, strict=True):
-                    state.append(y + part.gain(y.reshape(-1, part.size)).reshape(y.shape))
-                for (i, j), feed in self.feeds.items():
-                    state[j] += feed(before[i])
-            taken = counts[row]
+    def _by_steps(
+        self, state: State, counts: np.ndarray, patience: int, settled: Settled | None
+    ) -> State | None:
+        ends = [np.repeat(y, len(counts), axis=0) for y in state]
+        interval = max(int(min(self.relaxation(), patience + 1)), 1) if settled else patience + 1
+        earlier = state[0]
+        for taken in range(1, patience + 1):
+            before, state = state, self._step(state)
             for end, y in zip(ends, state, strict=True):
-                end[row] = y[0]
-        return ends
+                end[counts == taken] = y
+            later = counts > taken
+            if not later.any():
+                return ends
+            if settled and taken % interval == 0:
+                # The last step alone is compared too, since a periodic chain returns unsettled.
+                limit, earlier = settled(earlier, state[0]), state[0]
+                if limit is not None and settled(before[0], state[0]) is not None:
+                    start = [np.ones((1, 1)), *state[1:]]
+                    rest = self._held_at(limit)._by_squaring(start, counts[later] - taken)
+                    for end, y in zip(ends, [limit, *rest[1:]], strict=True):
+                        end[later] = y
+                    return ends
+        return None
 
-    def _power(self) -> "_Power":
+    def _step(self, before: State) -> State:
+        state = [
+            y + part.gain(y.reshape(-1, part.size)).reshape(y.shape)
+            for part, y in zip(self.parts, before, strict=True)
+        ]
+        for i, j in self.feeds:
+            state[j] += self.feed(i, j, before[i])
+        return state
+
+    def _held_at(self, limit: np.ndarray) -> "Cascade":
+        """Replace the first part by the number 1, which feeds the others as `limit` would."""
+        fixed = {(i, j): self.feed(i, j, limit) for i, j in self.feeds if i == 0}
+        return Cascade([Part.constant(1), *self.parts[1:]], self.feeds | fixed, self.footprint)
+
+    def _power(self) -> Power:
         blocks = [
-            _Block.of(np.ones(part.size), matrix_of(part.gain, part.size, self.footprint))
+            Block.of(np.ones(part.size), matrix_of(part.gain, part.size, self.footprint))
             for part in self.parts
         ]
         feeds = {
-            (i, j): matrix_of(feed, self.parts[i].size * self.parts[i].copies, self.footprint)
+            (i, j): matrix_of(feed, self.parts[i].length, self.footprint)
+            if callable(feed)
+            else feed
             for (i, j), feed in self.feeds.items()
         }
-        return _Power(blocks, feeds)
+        return Power(blocks, feeds)
 
 
-class _Block(NamedTuple):
-    """The matrix diag(whole) + rest, where `whole` rounds each diagonal entry to 0 or 1.
-
-    A slow mode is then known by its distance from 1, and a fast one by its distance from 0.
-    """
-
-    whole: np.ndarray
-    rest: np.ndarray
-
-    @classmethod
-    def of(cls, whole: np.ndarray, rest: np.ndarray) -> "_Block":
-        rounded = (whole + rest.diagonal() > 0.5).astype(float)
-        np.fill_diagonal(rest, rest.diagonal() + (whole - rounded))
-        rest[(rounded == 0) & (np.abs(rest).max(axis=1) < NEGLIGIBLE)] = 0
-        return cls(rounded, rest)
-
-    def after(self, rows: np.ndarray) -> np.ndarray:
-        """Return rows @ (I ⊗ self)."""
-        copies = rows.reshape(-1, len(self.whole))
-        total = product(copies, self.rest)
-        np.add(total, copies, out=total, where=self.whole > 0)
-        return total.reshape(rows.shape)
-
-    def before(self, columns: np.ndarray) -> np.ndarray:
-        """Return (I ⊗ self) @ columns."""
-        return _Block(self.whole, self.rest.T).after(columns.T).T
-
-    def squared(self) -> "_Block":
-        rest = self.after(self.rest)
-        np.add(rest, self.rest, out=rest, where=self.whole[:, None] > 0)
-        return _Block.of(self.whole, rest)
+def _task(counts: np.ndarray) -> str:
+    return f"exact moments after {counts.max():,} steps"
 
 
-class _Power(NamedTuple):
-    """Several steps of a cascade. It has a feed for every i < j."""
-
-    blocks: list[_Block]
-    feeds: dict[tuple[int, int], np.ndarray]
-
-    def apply(self, state: list[np.ndarray]) -> list[np.ndarray]:
-        moved = [block.after(y) for block, y in zip(self.blocks, state, strict=True)]
-        for (i, j), feed in self.feeds.items():
-            moved[j] += product(state[i], feed)
-        return moved
-
-    def squared(self) -> "_Power":
-        feeds = {}
-        for (i, j), feed in self.feeds.items():
-            feeds[i, j] = self.blocks[j].after(feed) + self.blocks[i].before(feed)
-            for k in range(i + 1, j):
-                feeds[i, j] += product(self.feeds[i, k], self.feeds[k, j])
-        return _Power([block.squared() for block in self.blocks], feeds)
+def _squaring_entries(parts: list[Part]) -> int:
+    feeds = [source.length * part.length for j, part in enumerate(parts) for source in parts[:j]]
+    return max([part.size**2 for part in parts] + feeds)
 
 
-def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Multiply, skipping modes that have died out. Zero times an overflow is zero."""
-    live = left.any(axis=0) & right.any(axis=1)
-    if 2 * live.sum() < len(right):
-        left, right = left[:, live], right[live]
-    lost_left, lost_right = ~np.isfinite(left), ~np.isfinite(right)
-    if not (lost_left.any() or lost_right.any()):
-        return left @ right
-    total = np.where(lost_left, 0, left) @ np.where(lost_right, 0, right)
-    for a, b in (lost_left, right != 0), (left != 0, lost_right):
-        total[a.astype(np.float32) @ b.astype(np.float32) > 0] = np.nan
-    return total
+def _squaring_cost(parts: list[Part], counts: np.ndarray) -> float:
+    flops, entries = 0.0, _squaring_entries(parts)
+    for j, part in enumerate(parts):
+        flops += part.size**2 * (2 * part.size + len(counts) * part.copies)
+        for source in parts[:j]:
+            flops += source.length * part.length * (2 * source.size + 2 * part.size + len(counts))
+    each = seconds(flops, 8 * entries, calls=30 * len(parts))
+    total = int(counts.max()).bit_length() * each + sum(part.cost(part.size) for part in parts)
+    return total if entries <= MAX_ENTRIES else math.inf

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tts_jax._arguments import magnitude
 
-MAX_SECONDS = 120.0
+MAX_SECONDS = 60.0
 # The largest single array, in float64 entries. A few of this size are alive at once.
 MAX_ENTRIES = 2**26
 # Work on many small arrays goes in batches of this many entries.
