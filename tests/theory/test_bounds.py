@@ -6,6 +6,8 @@ import pytest
 import tts_jax as tts
 from tests.theory.cases import assert_digits, random_finite
 from tts_jax import theory
+from tts_jax.problems.finite_linear import FiniteLinear
+from tts_jax.problems.least_squares import LeastSquares
 
 STEPS = [0, 1, 2, 5, 10, 30, 100, 1000, 10**4, 10**6, 10**12]
 # The tight bound can be attained.
@@ -25,7 +27,9 @@ def test_upper_bounds_stay_above_the_exact_curve_at_every_stable_step(kind):
         assert (exact <= theory.mse_bound(lsa, STEPS, kind="paper")).all()
         assert tight[-1] < 1e-3 * tight[-3]
         tail = tts.LSA(problem, step, initial=initial, burn_in=rng.choice([1, 20, 5000]))
-        assert (theory.exact_mse(tail, STEPS)["error"] <= MARGIN * theory.mse_bound(tail, STEPS)).all()
+        assert (
+            theory.exact_mse(tail, STEPS)["error"] <= MARGIN * theory.mse_bound(tail, STEPS)
+        ).all()
 
 
 def test_the_simplest_case_in_which_the_draft_source_fails():
@@ -54,7 +58,9 @@ def test_theorem_1_has_its_stated_constants():
 def test_theorem_1_holds_under_gaussian_noise(size):
     problem = tts.GaussianLinear(np.eye(size), np.ones(size), 1, 1)
     lsa = tts.LSA(problem, theory.max_step_size(problem) / 2)
-    assert (theory.exact_mse(lsa, STEPS)["error"] <= theory.mse_bound(lsa, STEPS, kind="paper")).all()
+    assert (
+        theory.exact_mse(lsa, STEPS)["error"] <= theory.mse_bound(lsa, STEPS, kind="paper")
+    ).all()
 
 
 def test_the_lower_bound_has_its_stated_form_and_stays_below():
@@ -95,7 +101,7 @@ def test_lemma_1(seed):
 
 def test_least_squares_has_the_moments_of_its_rank_one_samples():
     X, y = np.split(np.random.default_rng(0).normal(size=(12, 4)), [3], axis=1)
-    problems = tts.LeastSquares(X, y), tts.FiniteLinear(X[:, :, None] * X[:, None], y * X)
+    problems = LeastSquares(X, y), FiniteLinear(X[:, :, None] * X[:, None], y * X)
     for kind in "tight", "paper":
         bounds = [theory.mse_bound(tts.LSA(p, 0.1), STEPS, kind=kind) for p in problems]
         np.testing.assert_allclose(*bounds)
@@ -114,7 +120,7 @@ def test_bounded_data_are_not_weakly_admissible():
 def test_bounded_symmetric_semidefinite_data_are_weakly_admissible():
     roots = np.random.default_rng(0).normal(size=(20, 6, 3))
     roots /= np.linalg.norm(roots, axis=2, keepdims=True)
-    family = [tts.LeastSquares(X, np.zeros(6)) for X in roots]
+    family = [LeastSquares(X, np.zeros(6)) for X in roots]
     assert theory.admissibility(family, step_size=2).weakly_admissible
     assert not theory.admissibility(family, step_size=2.001).weakly_admissible
 

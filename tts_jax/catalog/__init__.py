@@ -1,6 +1,7 @@
 """Problems from the literature. Random ones depend on their `seed` alone."""
 
 from tts_jax.catalog.control import paper_lqr, random_lqr
+from tts_jax.catalog.counterexamples import flat_curvature, sign_flip, slow_axis, slow_rotation
 from tts_jax.catalog.mdps import forest, garnet
 from tts_jax.catalog.prediction import baird, boyan, random_walk
 from tts_jax.catalog.rates import non_convex, polyak_lojasiewicz, sharp, strongly_convex
@@ -8,6 +9,7 @@ from tts_jax.catalog.rates import non_convex, polyak_lojasiewicz, sharp, strongl
 __all__ = [
     "baird",
     "boyan",
+    "flat_curvature",
     "forest",
     "garnet",
     "non_convex",
@@ -16,5 +18,8 @@ __all__ = [
     "random_lqr",
     "random_walk",
     "sharp",
+    "sign_flip",
+    "slow_axis",
+    "slow_rotation",
     "strongly_convex",
 ]
