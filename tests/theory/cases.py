@@ -4,12 +4,14 @@ from decimal import Decimal
 
 import numpy as np
 
-from tts_jax.problems.finite_linear import FiniteLinear
+import tts_jax as tts
 
 AS = [[[2, 1], [0, 1]], [[0, -1], [1, 2]], [[1, 2], [-1, 0]]]
 BS = [[1, 0], [0, 2], [-1, 1]]
-IID = FiniteLinear(AS, BS, np.array([11, 6, 5]) / 22)
-MARKOV = FiniteLinear(AS, BS, transitions=[[0.8, 0.15, 0.05], [0.2, 0.6, 0.2], [0.2, 0.15, 0.65]])
+IID = tts.FiniteLinear(AS, BS, np.array([11, 6, 5]) / 22)
+MARKOV = tts.FiniteLinear(
+    AS, BS, transitions=[[0.8, 0.15, 0.05], [0.2, 0.6, 0.2], [0.2, 0.15, 0.65]]
+)
 
 
 def assert_digits(values, printed):
@@ -31,7 +33,7 @@ def random_finite(seed, size=3, count=4, markov=False, kind="hurwitz"):
         A = change @ A @ np.linalg.inv(change)
     noise = rng.normal(size=(count, size, size)) / np.sqrt(size)
     As, bs = A + noise - np.tensordot(law, noise, 1), rng.normal(size=(count, size))
-    return FiniteLinear(As, bs, *((None, transitions) if markov else (law,)))
+    return tts.FiniteLinear(As, bs, *((None, transitions) if markov else (law,)))
 
 
 def chain_of(problem):

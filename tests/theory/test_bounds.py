@@ -6,8 +6,6 @@ import pytest
 import tts_jax as tts
 from tests.theory.cases import assert_digits, random_finite
 from tts_jax import theory
-from tts_jax.problems.finite_linear import FiniteLinear
-from tts_jax.problems.least_squares import LeastSquares
 
 STEPS = [0, 1, 2, 5, 10, 30, 100, 1000, 10**4, 10**6, 10**12]
 # The tight bound can be attained.
@@ -101,7 +99,7 @@ def test_lemma_1(seed):
 
 def test_least_squares_has_the_moments_of_its_rank_one_samples():
     X, y = np.split(np.random.default_rng(0).normal(size=(12, 4)), [3], axis=1)
-    problems = LeastSquares(X, y), FiniteLinear(X[:, :, None] * X[:, None], y * X)
+    problems = tts.LeastSquares(X, y), tts.FiniteLinear(X[:, :, None] * X[:, None], y * X)
     for kind in "tight", "paper":
         bounds = [theory.mse_bound(tts.LSA(p, 0.1), STEPS, kind=kind) for p in problems]
         np.testing.assert_allclose(*bounds)
@@ -120,7 +118,7 @@ def test_bounded_data_are_not_weakly_admissible():
 def test_bounded_symmetric_semidefinite_data_are_weakly_admissible():
     roots = np.random.default_rng(0).normal(size=(20, 6, 3))
     roots /= np.linalg.norm(roots, axis=2, keepdims=True)
-    family = [LeastSquares(X, np.zeros(6)) for X in roots]
+    family = [tts.LeastSquares(X, np.zeros(6)) for X in roots]
     assert theory.admissibility(family, step_size=2).weakly_admissible
     assert not theory.admissibility(family, step_size=2.001).weakly_admissible
 

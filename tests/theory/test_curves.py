@@ -19,8 +19,6 @@ from tests.theory.cases import (
     squared_norms,
 )
 from tts_jax import theory
-from tts_jax.problems.finite_linear import FiniteLinear
-from tts_jax.problems.least_squares import LeastSquares
 from tts_jax.theory import cascade, normal_modes
 
 STEPS = [0, 1, 2, 3, 7, 8, 9, 33, 100]
@@ -47,7 +45,7 @@ def test_finite_problems_agree_with_brute_force(size, burn_in, share, markov):
 def test_gaussian_noise_acts_as_any_noise_with_its_moments():
     A, b, initial = np.array([[1, -2], [0.5, 2]]), np.array([1, -3]), [2, 1]
     kicks = np.sqrt(6) * np.vstack([np.eye(6), -np.eye(6)])
-    twin = FiniteLinear(A + 0.7 * kicks[:, :4].reshape(-1, 2, 2), b + 1.5 * kicks[:, 4:])
+    twin = tts.FiniteLinear(A + 0.7 * kicks[:, :4].reshape(-1, 2, 2), b + 1.5 * kicks[:, 4:])
     problem = tts.GaussianLinear(A, b, 0.7, 1.5)
     exact = theory.exact_mse(tts.LSA(problem, 0.2, initial=initial), STEPS)
     moments = brute_force(*chain_of(twin), 0.2, initial, 100)
@@ -64,7 +62,7 @@ def test_least_squares_agrees_with_brute_force(shape):
     X = X @ np.triu(np.ones((4, 6))) / 2 if shape == "dependent" else X
     X = X * (X > 0) if shape == "sparse" else X
     y, initial, count = rng.normal(size=len(X)), rng.normal(size=X.shape[1]), len(X)
-    problem = LeastSquares(scipy.sparse.csr_array(X) if shape == "sparse" else X, y)
+    problem = tts.LeastSquares(scipy.sparse.csr_array(X) if shape == "sparse" else X, y)
     lsa = tts.LSA(problem, 0.05, initial=initial)
     uniform = np.full((count, count), 1 / count)
     samples = X[:, :, None] * X[:, None], y[:, None] * X, uniform, uniform[0]
@@ -157,14 +155,14 @@ def test_a_chain_does_not_drift(step_size):
 
 def test_a_periodic_chain_does_not_drift():
     cycle = np.roll(np.eye(3), 1, axis=1)
-    lsa = tts.LSA(FiniteLinear(IID.As, IID.bs, transitions=cycle), 0.2)
+    lsa = tts.LSA(tts.FiniteLinear(IID.As, IID.bs, transitions=cycle), 0.2)
     early, late = theory.exact_mse(lsa, [1000, 9 * 10**18])["last_error"].values
     assert late == pytest.approx(early, 1e-12)
 
 
 def test_the_units_of_the_coordinates_do_not_matter():
     units = np.array([1e-3, 1e3])
-    scaled = FiniteLinear(
+    scaled = tts.FiniteLinear(
         units[:, None] * MARKOV.As / units, units * MARKOV.bs, transitions=MARKOV.transitions
     )
     assert theory.max_step_size(scaled) == pytest.approx(theory.max_step_size(MARKOV), 1e-11)
@@ -190,8 +188,8 @@ def test_past_the_threshold_the_error_is_huge_and_then_infinite(problem):
 
 
 def test_an_unstable_mode_counts_only_if_something_excites_it():
-    problem = FiniteLinear([np.diag([1, -1]), np.diag([2, -1])], [[1, 0], [0, 0]])
-    stable = FiniteLinear([1, 2], [1, 0])
+    problem = tts.FiniteLinear([np.diag([1, -1]), np.diag([2, -1])], [[1, 0], [0, 0]])
+    stable = tts.FiniteLinear([1, 2], [1, 0])
     quiet, alone = (theory.exact_mse(tts.LSA(p, 0.5), [10, 10**9]) for p in (problem, stable))
     np.testing.assert_allclose(quiet.to_dataarray(), alone.to_dataarray(), rtol=1e-13)
     excited = theory.exact_mse(tts.LSA(problem, 0.5, initial=[0, 1e-9]), 10**9)
@@ -210,3 +208,18 @@ def test_steps_come_in_any_order_and_as_whole_floats():
     assert curve["step"].values.tolist() == [1000, 0, 2**62 + 1, 1000]
     assert curve["error"][0] == curve["error"][3] == theory.exact_mse(lsa, 1000)["error"][0]
     assert curve["error"][1] == pytest.approx(np.sum(IID.optimum**2))
+
+
+@pytest.mark.parametrize("problem", [IID, MARKOV])
+def test_richardson_romberg_is_two_runs_on_the_same_samples(problem):
+    As, bs, moves, first = chain_of(problem)
+    stacked = np.kron(np.diag([1, 2]), As), np.kron([1, 2], bs), moves, first
+    moments = brute_force(*stacked, 0.1, [1, -1, 1, -1], 100, burn_in=3)
+    method = tts.RichardsonRomberg(problem, 0.1, initial=[1, -1], burn_in=3)
+    curves = squared_norms(moments, np.kron([2, -1], np.eye(2)), problem.optimum)
+    assert_curves(theory.exact_mse(method, STEPS), "error", curves)
+    assert theory.max_step_size(method) == theory.max_step_size(problem) / 2
+    late = theory.exact_mse(method, 10**8).squeeze()
+    spread, growth = theory.stationary_covariance(method), theory.asymptotic_covariance(method)
+    assert late["last_error_variance"] == pytest.approx(np.trace(spread), 1e-11)
+    assert 1e8 * late["error_variance"] == pytest.approx(np.trace(growth), 1e-5)

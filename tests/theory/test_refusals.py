@@ -8,8 +8,6 @@ import scipy.sparse
 import tts_jax as tts
 from tests.theory.cases import IID, MARKOV, random_finite
 from tts_jax import theory
-from tts_jax.problems.finite_linear import FiniteLinear
-from tts_jax.problems.least_squares import LeastSquares
 from tts_jax.theory import TheoryError, UnstableError
 
 LSA = tts.LSA(IID, 0.1)
@@ -37,7 +35,7 @@ class Custom(tts.GaussianLinear):
 @pytest.mark.parametrize(
     ("problem", "eigenvalue"),
     [
-        (FiniteLinear([1, -2], [1, 1]), "-0.5"),
+        (tts.FiniteLinear([1, -2], [1, 1]), "-0.5"),
         (tts.GaussianLinear([[0, -1], [1, 0]], [1, 1], 1), r"-?0\+1j"),
     ],
 )
@@ -50,7 +48,7 @@ def test_a_singular_mean_matrix_is_named():
     with pytest.raises(UnstableError, match="singular"):
         theory.max_step_size([[[1, 1], [1, 1]], [[2, 2], [2, 2]]])
     with pytest.raises(TheoryError, match="every feature is zero"):
-        theory.max_step_size(LeastSquares(np.zeros((3, 2)), np.ones(3)))
+        theory.max_step_size(tts.LeastSquares(np.zeros((3, 2)), np.ones(3)))
 
 
 @pytest.mark.parametrize("ask", NEED_STABILITY)
@@ -119,7 +117,7 @@ def test_bad_arguments_are_named(ask, message):
 
 
 def test_problems_that_are_too_large_are_refused_with_their_size():
-    wide = LeastSquares(scipy.sparse.eye_array(1000, 100_000), np.ones(1000))
+    wide = tts.LeastSquares(scipy.sparse.eye_array(1000, 100_000), np.ones(1000))
     for ask in NEED_HURWITZ:
         with pytest.raises(TheoryError, match="d = 100,000 and 1,000 samples is too large"):
             ask(tts.LSA(wide, 0.1))

@@ -6,7 +6,6 @@ import pytest
 import tts_jax as tts
 from tests.theory.cases import MARKOV, chain_of, radius, random_finite
 from tts_jax import theory
-from tts_jax.problems.finite_linear import FiniteLinear
 from tts_jax.theory import solvers
 
 
@@ -20,7 +19,7 @@ def test_the_threshold_is_the_first_unstable_step(seed, markov):
 
 
 def test_a_stable_island_does_not_hide_the_first_crossing():
-    problem = FiniteLinear([10, 1], [0, 0], transitions=[[0.01, 0.99], [0.99, 0.01]])
+    problem = tts.FiniteLinear([10, 1], [0, 0], transitions=[[0.01, 0.99], [0.99, 0.01]])
     As, _, moves, _ = chain_of(problem)
     limit = theory.max_step_size(problem)
     assert radius(As, moves, 1) < 1
@@ -32,21 +31,21 @@ def test_a_stable_island_does_not_hide_the_first_crossing():
 def test_a_slow_chain_with_an_unstable_state_needs_a_step_as_small_as_its_rate(rate):
     moves = [[1 - rate, rate], [rate, 1 - rate]]
     # In continuous time the determinant (6α + rate)(rate − 2α) − rate² vanishes at α = rate/3.
-    limit = theory.max_step_size(FiniteLinear([3, -1], [0, 0], transitions=moves))
+    limit = theory.max_step_size(tts.FiniteLinear([3, -1], [0, 0], transitions=moves))
     assert limit / rate == pytest.approx(1 / 3, 5 * rate + 1e-12)
 
 
 def test_a_chain_that_forgets_at_once_is_independent():
     independent = random_finite(0)
     As, bs, moves, _ = chain_of(independent)
-    chain = FiniteLinear(As, bs, transitions=moves)
+    chain = tts.FiniteLinear(As, bs, transitions=moves)
     assert theory.max_step_size(chain) == pytest.approx(theory.max_step_size(independent), 1e-12)
     np.testing.assert_allclose(theory.bias(chain, 0.05), 0, atol=1e-14)
 
 
 def test_states_that_the_chain_never_visits_do_not_count():
     moves = [[0.5, 0.5, 0], [0.5, 0.5, 0], [0.01, 0, 0.99]]
-    problem = FiniteLinear([1, 3, -100], [0, 0, 0], transitions=moves)
+    problem = tts.FiniteLinear([1, 3, -100], [0, 0, 0], transitions=moves)
     assert theory.max_step_size(problem) == pytest.approx(0.8)
 
 
@@ -54,7 +53,7 @@ def test_a_defective_matrix_keeps_its_threshold():
     A = [[1, 10], [0, 1]]
     assert theory.max_step_size(tts.GaussianLinear(A, [0, 0])) == 2
     assert theory.max_step_size([A, A]) == pytest.approx(2, 1e-4)
-    chain = FiniteLinear([A, A], np.eye(2), transitions=[[0.9, 0.1], [0.3, 0.7]])
+    chain = tts.FiniteLinear([A, A], np.eye(2), transitions=[[0.9, 0.1], [0.3, 0.7]])
     assert theory.max_step_size(chain) == pytest.approx(2, 1e-4)
 
 

@@ -86,3 +86,57 @@ def test_two_time_scales(beta_bar, printed):
     np.testing.assert_allclose(12 * limits.fast, [[5, -1], [-1, 9]], rtol=1e-13)
     np.testing.assert_allclose(24 * limits.cross, [[-6, 14], [7, -5]], rtol=1e-13)
     assert_digits(upper(limits.slow), printed)
+
+
+@pytest.mark.parametrize(
+    ("features", "right", "printed"),
+    [
+        ("tabular", 0.5, "0.2357022604 0.3849001795 1.200000000"),
+        ("inverted", 0.5, "0.2357022604 0.3849001795 1.646627942"),
+        ("dependent", 0.5, "0.1666666667 0.3849001795 1.579889238"),
+        ("tabular", 0.6, "0.2403700850 0.5794419006 1.184198944"),
+        ("inverted", 0.6, "0.2403700850 0.5794419006 1.496177192"),
+        ("dependent", 0.6, "0.1715938357 0.5794419006 1.485909591"),
+        ("boyan", None, "2.9272515993 15.0742407283 2.516884677"),
+    ],
+)
+def test_td_on_the_classic_chains(features, right, printed):
+    options = {"method": "td", "sampling": "iid"}
+    walk = right and tts.catalog.random_walk(features, right, **options)
+    problem = walk or tts.catalog.boyan(**options)
+    start = theory.exact_mse(tts.LSA(problem, 0.1), 0)[["mspbe", "value_error"]].to_dataarray()
+    assert_digits([*np.sqrt(start.values[:, 0]), theory.max_step_size(problem)], printed)
+
+
+@pytest.mark.parametrize(
+    ("method", "printed"),
+    [
+        ("td", "1.485909591 1.271142682e-3"),
+        ("gtd", "0.742729619 8.461098275e-3"),
+        ("gtd2", "0.831006421 1.574418313e-3"),
+        ("tdc", "1.021966764 1.422531138e-3"),
+        ("tdrc", "0.980203919 1.124729229e-3"),
+    ],
+)
+def test_five_methods_on_the_off_policy_walk(method, printed):
+    problem = tts.catalog.random_walk("dependent", 0.6, method=method, sampling="iid")
+    curve = theory.exact_mse(tts.LSA(problem, 1 / 16), 1000)
+    assert_digits([theory.max_step_size(problem), curve["last_mspbe"].item()], printed)
+
+
+def test_bairds_example():
+    with pytest.raises(theory.UnstableError, match=r"the eigenvalue -0\.2393"):
+        theory.max_step_size(tts.catalog.baird(method="td", sampling="iid"))
+    curve = theory.exact_mse(tts.LSA(tts.catalog.baird(sampling="iid", ratio=10), 0.005), [0, 1000])
+    assert_digits(np.sqrt(curve["last_mspbe_bias"]), "8.2214075959 0.0073785598")
+    assert_digits(np.sqrt(curve["last_value_error_bias"]), "5.3184315626 1.9354645367")
+    problem = tts.catalog.baird(method="td", sampling="iid")
+    values = problem.features.matrix() @ [*6 * [114.4337161], 6.850030342, 335.0012091]
+    curve = theory.exact_mse(tts.LSA(problem, 0.01), 1000)
+    assert curve["last_value_error_bias"] == pytest.approx(np.mean(values**2), 1e-9)
+
+
+def test_richardson_romberg_in_a_chain():
+    assert_digits(
+        theory.bias(tts.RichardsonRomberg(MARKOV, 0.05)), "-0.005513142801 0.001862075256"
+    )

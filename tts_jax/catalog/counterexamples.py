@@ -39,7 +39,7 @@ def slow_rotation(damping: float = 0.01) -> GaussianLinear:
     It is positive definite but not symmetric, and stable only for α < 2 damping / (1 + damping²).
     """
     damping = _positive("damping", damping)
-    return GaussianLinear([[damping, -1], [1, damping]], [0, 0])
+    return GaussianLinear(np.array([[damping, -1], [1, damping]]), np.zeros(2))
 
 
 def slow_axis(slow: float = 1, fast: float = 2, noise: float = 1) -> FiniteLinear:

@@ -1,20 +1,21 @@
 """Read what users pass to the theory: an algorithm, or a problem and a step size."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tts_jax._arguments import magnitude, real_array, whole_number
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.algorithms.lsa import LSA
+from tts_jax.algorithms.richardson_romberg import RichardsonRomberg
 from tts_jax.problems.base import Problem
 from tts_jax.schedules import PowerLaw
 from tts_jax.theory.laws import Law, Stacked
 from tts_jax.theory.limits import Budget, TheoryError
-from tts_jax.theory.models import Model, model_of
+from tts_jax.theory.models import Model, Request, model_of
 
 # Each algorithm runs copies of LSA at multiples of its step size, and reports a weighted sum.
-_COPIES: dict[type, dict[float, float]] = {LSA: {1: 1}}
+_COPIES: dict[type, dict[float, float]] = {LSA: {1: 1}, RichardsonRomberg: {1: 2, 2: -1}}
 
 
 class Setting(NamedTuple):
@@ -46,10 +47,65 @@ class Recursion(NamedTuple):
     budget: Budget
 
 
-def problem_of(subject: Any) -> Any:
-    """Return an algorithm's problem, or the problem itself."""
+def read_model(subject: Any, max_seconds: float, long_run: bool = True) -> Model:
+    """Return the model of a problem, or of an algorithm's problem."""
+    lsa = _lsa_of(subject)
+    if lsa is None:
+        return model_of(subject, Request(max_seconds))
+    return model_of(lsa.problem, Request(max_seconds, real_array("initial", lsa.initial), long_run))
+
+
+def copies_of(subject: Any) -> dict[float, float]:
+    return _COPIES.get(type(subject), _COPIES[LSA])
+
+
+def setting_of(
+    subject: Any,
+    step_size: Any,
+    max_seconds: float,
+    default: float | None = None,
+    long_run: bool = True,
+) -> Setting:
+    """Read a problem or an algorithm. `step_size`, if given, replaces the algorithm's."""
+    lsa = _lsa_of(subject)
+    if step_size is None:
+        step_size = default if lsa is None else lsa.step_size
+    if step_size is None:
+        raise TypeError("step_size is missing; pass it, or pass tts.LSA(problem, step_size)")
+    if type(step_size) is PowerLaw and step_size.exponent == 0:
+        step_size = step_size.scale
+    if callable(step_size):
+        raise TheoryError(
+            f"step_size is the schedule {step_size!r:.60}; the theory needs a constant step size"
+        )
+    step_size = float(magnitude("step_size", step_size))
+    return Setting(read_model(subject, max_seconds, long_run), step_size, copies_of(subject))
+
+
+def run_of(algorithm: Any, max_seconds: float) -> tuple[Setting, Recursion]:
+    lsa = _lsa_of(algorithm) if isinstance(algorithm, Algorithm) else None
+    if lsa is None:
+        raise TypeError(
+            f"algorithm is {type(algorithm).__name__}; it must be an algorithm, such as "
+            "tts.LSA(problem, step_size)"
+        )
+    setting = setting_of(algorithm, None, max_seconds, long_run=False)
+    model = setting.model
+    offset = real_array("initial", lsa.initial) - model.optimum
+    error = model.readout.T @ offset
+    # θ − θ* as a function of x. Its constant is the part of the offset that no step can move.
+    whole = np.column_stack([offset - model.readout @ error, setting.readout])
+    extended = np.vstack([np.eye(1, whole.shape[1]), whole])
+    metrics = {"error": whole} | {name: F @ extended for name, F in model.factors.items()}
+    start = np.append(1, np.tile(error, len(setting.copies)))
+    burn_in = whole_number("burn_in", lsa.burn_in, 0)
+    return setting, Recursion(setting.law, setting.step_size, start, burn_in, metrics, model.budget)
+
+
+def _lsa_of(subject: Any) -> LSA | None:
+    """Return the `LSA` that holds an algorithm's arguments, or None for a problem."""
     if isinstance(subject, Problem):
-        return subject
+        return None
     if not isinstance(subject, Algorithm):
         found = subject.__name__ if isinstance(subject, type) else type(subject).__name__
         raise TypeError(
@@ -62,49 +118,7 @@ def problem_of(subject: Any) -> Any:
             f"the theory does not cover {type(subject).__name__}; it covers {names}, whose step "
             "size is one constant"
         )
-    return subject.problem  # type: ignore[attr-defined]
-
-
-def copies_of(subject: Any) -> dict[float, float]:
-    return _COPIES.get(type(subject), _COPIES[LSA])
-
-
-def setting_of(
-    subject: Any, step_size: Any, max_seconds: float, default: float | None = None
-) -> Setting:
-    """Read a problem or an algorithm. `step_size`, if given, replaces the algorithm's."""
-    problem = problem_of(subject)
-    if step_size is None:
-        step_size = default if subject is problem else subject.step_size
-    if step_size is None:
-        raise TypeError("step_size is missing; pass it, or pass tts.LSA(problem, step_size)")
-    if type(step_size) is PowerLaw and step_size.exponent == 0:
-        step_size = step_size.scale
-    if callable(step_size):
-        raise TheoryError(
-            f"step_size is the schedule {step_size!r:.60}; the theory needs a constant step size"
-        )
-    step_size = float(magnitude("step_size", step_size))
-    return Setting(model_of(problem, max_seconds), step_size, copies_of(subject))
-
-
-def run_of(algorithm: Any, max_seconds: float) -> tuple[Setting, Recursion]:
-    if not isinstance(algorithm, Algorithm):
-        raise TypeError(
-            f"algorithm is {type(algorithm).__name__}; it must be an algorithm, such as "
-            "tts.LSA(problem, step_size)"
-        )
-    setting = setting_of(algorithm, None, max_seconds)
-    model, source = setting.model, vars(algorithm)
-    offset = real_array("initial", source["initial"]) - model.optimum
-    error = model.readout.T @ offset
-    # θ − θ* as a function of x. Its constant is the part of the offset that no step can move.
-    whole = np.column_stack([offset - model.readout @ error, setting.readout])
-    extended = np.vstack([np.eye(1, whole.shape[1]), whole])
-    metrics = {"error": whole} | {name: F @ extended for name, F in model.factors.items()}
-    start = np.append(1, np.tile(error, len(setting.copies)))
-    burn_in = whole_number("burn_in", source["burn_in"], 0)
-    return setting, Recursion(setting.law, setting.step_size, start, burn_in, metrics, model.budget)
+    return cast(LSA, getattr(subject, "lsa", subject))
 
 
 def steps_of(steps: Any) -> np.ndarray:

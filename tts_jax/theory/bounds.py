@@ -71,8 +71,9 @@ def mse_lower_bound(algorithm: Any, steps: Any) -> xr.DataArray:
     steps = steps_of(steps)
     setting, run = _independent_run(algorithm, MAX_SECONDS, burn_in=False)
     law, step_size = setting.model.marginal, setting.step_size
-    rounding = 1e-12 * np.abs(law.A).max()
-    if np.abs(law.A - law.A.T).max() > rounding or law.matrix_variance() > rounding**2:
+    squares = np.trace(law.adjoint(np.eye(law.size))[1:, 1:])  # E‖A_t‖², over all entries
+    # tr(A²) equals that only if A_t is constant and symmetric.
+    if np.sum(law.A * law.A.T) < (1 - 1e-13) * squares:
         raise TheoryError(
             "Theorem 2 needs a constant, symmetric A_t, as in tts.catalog.slow_axis(); for this "
             "problem use exact_mse"

@@ -15,9 +15,9 @@ import numpy as np
 import scipy.linalg
 
 from tts_jax._arguments import is_definite, magnitude, one_of, shaped
-from tts_jax.theory.arguments import problem_of, setting_of
+from tts_jax.theory.arguments import read_model, setting_of
 from tts_jax.theory.limits import MAX_SECONDS, TheoryError, seconds
-from tts_jax.theory.models import Model, model_of
+from tts_jax.theory.models import Model
 from tts_jax.theory.small_steps import preconditioned_cost
 from tts_jax.theory.solvers import Lyapunov, Operator
 from tts_jax.theory.stability import hurwitz_spectrum
@@ -82,7 +82,7 @@ def contraction_limit(problem: Any, transform: Any = None) -> float:
     >>> contraction_limit(tts.GaussianLinear([[1, 10], [0, 1]], [0, 0]))
     0.0
     """
-    return Coordinates(model_of(problem_of(problem), MAX_SECONDS), transform).step_limit()
+    return Coordinates(read_model(problem, MAX_SECONDS), transform).step_limit()
 
 
 class Transform(NamedTuple):
@@ -101,7 +101,7 @@ def hurwitz_transform(problem: Any) -> Transform:
     >>> round(hurwitz_transform(tts.GaussianLinear([[1, 10], [0, 1]], [0, 0])).step_size, 4)
     0.0388
     """
-    coordinates = Coordinates(model_of(problem_of(problem), MAX_SECONDS), "lyapunov")
+    coordinates = Coordinates(read_model(problem, MAX_SECONDS), "lyapunov")
     return Transform(coordinates.matrix, coordinates.step_limit())
 
 
@@ -135,7 +135,7 @@ def admissibility(
     margin = float(magnitude("margin", margin))
     if step_size is not None:
         step_size = float(magnitude("step_size", step_size, allow_zero=False))
-    members = [Coordinates(model_of(problem_of(p), MAX_SECONDS), transform) for p in problems]
+    members = [Coordinates(read_model(p, MAX_SECONDS), transform) for p in problems]
     limits = np.array([member.step_limit() for member in members])
     step_size = step_size or float(limits.min() / 2)
     rhos = np.array([member.rho_s(step_size) for member in members])

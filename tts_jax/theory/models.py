@@ -10,18 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from tts_jax.problems.features import dense
 from tts_jax.problems.finite_linear import FiniteLinear, matrices
 from tts_jax.problems.gaussian_linear import GaussianLinear
 from tts_jax.problems.least_squares import LeastSquares
+from tts_jax.problems.policy_evaluation import PolicyEvaluation
+from tts_jax.problems.td_solution import Quadratic
 from tts_jax.theory.chain import Chain
 from tts_jax.theory.laws import Dense, Gaussian, Independent, Law, LowRank, augmented
 from tts_jax.theory.limits import Budget, TheoryError, seconds
+from tts_jax.theory.td import Transitions
 
 
 class Model(NamedTuple):
     """θ = optimum + basis @ e. Any further coordinates of e, such as GTD's w, start at zero.
 
-    A metric is ‖F (1, θ − θ*)‖², and `factors` has the F of each but `error`.
+    A metric is ‖F (1, θ − θ*)‖², and `factors` has the F of each. That of `error` is by default
+    the one of ‖θ − θ*‖².
     """
 
     law: Law
@@ -43,11 +48,19 @@ class Model(NamedTuple):
         return np.pad(self.basis, [(0, 0), (0, len(self.law.A) - self.basis.shape[1])])
 
 
-def model_of(problem: Any, max_seconds: float) -> Model:
+class Request(NamedTuple):
+    """The start of the run, if it is not the problem's own, and whether only its limit matters."""
+
+    max_seconds: float
+    initial: np.ndarray | None = None
+    long_run: bool = True
+
+
+def model_of(problem: Any, request: Request) -> Model:
     # A subclass may sample in its own way, so only the classes themselves are trusted.
     if type(problem) in _READERS:
         problem.check()
-        return _READERS[type(problem)](problem, max_seconds)
+        return _READERS[type(problem)](problem, request)
     names = ", ".join(kind.__name__ for kind in _READERS)
     raise TheoryError(
         f"the theory does not know the samples of a {type(problem).__name__}; it covers {names}. "
@@ -63,17 +76,17 @@ def model_of_sample(sample: Any, max_seconds: float) -> Model:
     return Model(law, np.zeros(size), np.eye(size), {}, _budget(max_seconds, size, count))
 
 
-def _gaussian(problem: GaussianLinear, max_seconds: float) -> Model:
+def _gaussian(problem: GaussianLinear, request: Request) -> Model:
     size, noise = len(problem.A), (float(problem.matrix_noise), float(problem.vector_noise))
     law = Gaussian(problem.A, problem.optimum, *noise)
-    return Model(law, problem.optimum, np.eye(size), {}, _budget(max_seconds, size))
+    return Model(law, problem.optimum, np.eye(size), {}, _budget(request.max_seconds, size))
 
 
-def _finite(problem: FiniteLinear, max_seconds: float) -> Model:
+def _finite(problem: FiniteLinear, request: Request) -> Model:
     used, size = problem.probabilities > 0, len(problem.optimum)
     As, weights = problem.As[used], problem.probabilities[used]
     states = 1 if problem.transitions is None else len(As)
-    budget = _budget(max_seconds, size, len(As), states)
+    budget = _budget(request.max_seconds, size, len(As), states)
     law: Law
     law = marginal = Dense(augmented(As, problem.bs[used] - As @ problem.optimum), weights)
     if problem.transitions is not None and states > 1:
@@ -82,11 +95,12 @@ def _finite(problem: FiniteLinear, max_seconds: float) -> Model:
     return Model(law, problem.optimum, np.eye(size), {}, budget)
 
 
-def _least_squares(problem: LeastSquares, max_seconds: float) -> Model:
+def _least_squares(problem: LeastSquares, request: Request) -> Model:
     count, size = problem.X.shape
-    budget = _budget(max_seconds, size, count)
-    X = _dense(problem.X.matrix(), budget)
-    basis, root = span(X, budget)
+    budget = _budget(request.max_seconds, size, count)
+    _require_rows(count, size, budget)
+    X = dense(problem.X.matrix())
+    basis, root = _span(X, budget)
     residuals = X @ problem.optimum - problem.y
     X = X if basis.shape[1] == size else X @ basis
     left, right = (np.column_stack([first, X])[:, None] for first in (0 * residuals, residuals))
@@ -95,7 +109,37 @@ def _least_squares(problem: LeastSquares, max_seconds: float) -> Model:
     return Model(law, problem.optimum, basis, {"gap": gap}, budget)
 
 
-def span(rows: np.ndarray, budget: Budget) -> tuple[np.ndarray, np.ndarray]:
+def _policy_evaluation(problem: PolicyEvaluation, request: Request) -> Model:
+    if problem.trace_decay is not None:
+        raise TheoryError(
+            f"trace_decay is {problem.trace_decay:g}, and a trace depends on the whole past, which "
+            "the theory does not cover; use trace_decay=0, or simulate it"
+        )
+    count, (states, size) = len(problem.experience.table), problem.features.shape
+    states = states if problem.sampling == "markov" else 1
+    budget = _budget(request.max_seconds, size, count, states)
+    # A gradient method has twice the coordinates, and samples of twice the rank.
+    _require_rows(count, size * (1 if problem.method == "td" else 4), budget)
+    budget.require("the theory", seconds(30 * size**3), size**2)
+    transitions = Transitions.of(problem)
+    basis = transitions.basis(problem.method, request.long_run)
+    if transitions.walk:
+        width = basis.shape[1] * (1 if problem.method == "td" else 2) + 1
+        budget.require("the theory", 0, len(transitions.rewards) * width**2)
+    initial = problem.initial if request.initial is None else request.initial
+    optimum = transitions.fixed_point(problem.optimum, initial, basis)
+    law = transitions.law(problem.method, float(problem.ratio), optimum, basis)
+    factors = {name: _factor(error, optimum) for name, error in problem.solution.errors.items()}
+    return Model(law, optimum, basis, factors, budget)
+
+
+def _factor(error: Quadratic, optimum: np.ndarray) -> np.ndarray:
+    root = dense(error.root.matrix())
+    varying = np.column_stack([root @ (optimum - error.centre), root])
+    return np.vstack([varying, np.sqrt(error.floor) * np.eye(1, varying.shape[1])])
+
+
+def _span(rows: np.ndarray, budget: Budget) -> tuple[np.ndarray, np.ndarray]:
     """Return an orthonormal basis of the rows' span, I if it is all, and R with ‖Re‖ = ‖rows e‖."""
     count, size = rows.shape
     if count >= size:
@@ -109,16 +153,13 @@ def span(rows: np.ndarray, budget: Budget) -> tuple[np.ndarray, np.ndarray]:
     kept = values > np.finfo(float).eps * max(count, size) * values[0]
     if not kept.any():
         raise TheoryError("every feature is zero, so the mean matrix is singular and θ never moves")
-    return np.eye(size) if kept.sum() == size else vectors[kept].T, (values[:, None] * vectors)[
-        kept
-    ]
+    basis = np.eye(size) if kept.sum() == size else vectors[kept].T
+    return basis, values[kept, None] * vectors[kept]
 
 
-def _dense(matrix: Any, budget: Budget) -> np.ndarray:
-    count, size = matrix.shape
+def _require_rows(count: int, size: int, budget: Budget) -> None:
     cost = seconds(4 * count * size * min(count, size), 6 * count * size)
     budget.require("the theory", cost, count * size)
-    return matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
 
 
 def _budget(max_seconds: float, size: int, samples: int = 0, states: int = 1) -> Budget:
@@ -128,8 +169,9 @@ def _budget(max_seconds: float, size: int, samples: int = 0, states: int = 1) ->
     return budget
 
 
-_READERS: dict[type, Callable[[Any, float], Model]] = {
+_READERS: dict[type, Callable[[Any, Request], Model]] = {
     GaussianLinear: _gaussian,
     FiniteLinear: _finite,
     LeastSquares: _least_squares,
+    PolicyEvaluation: _policy_evaluation,
 }

@@ -14,10 +14,10 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
-from tts_jax.theory.arguments import Setting, copies_of, problem_of
+from tts_jax.theory.arguments import Setting, copies_of, read_model
 from tts_jax.theory.laws import Gaussian, Law
 from tts_jax.theory.limits import MAX_SECONDS, Budget, UnstableError, seconds
-from tts_jax.theory.models import Model, model_of, model_of_sample
+from tts_jax.theory.models import Model, model_of_sample
 from tts_jax.theory.moments import Triangles, two_sided
 from tts_jax.theory.small_steps import SmallSteps, preconditioned_cost
 from tts_jax.theory.solvers import BASIS, Lyapunov, Operator, triangular_sylvester
@@ -40,7 +40,7 @@ def max_step_size(problem: Any, *, max_seconds: float = MAX_SECONDS) -> float:
     """
     if isinstance(problem, list | tuple) or hasattr(problem, "__array__"):
         return threshold(model_of_sample(problem, max_seconds))
-    return threshold(model_of(problem_of(problem), max_seconds)) / max(copies_of(problem))
+    return threshold(read_model(problem, max_seconds)) / max(copies_of(problem))
 
 
 def require_stable(setting: Setting) -> None:
@@ -130,12 +130,14 @@ def _gaussian_threshold(law: Gaussian, budget: Budget) -> float:
     triangle = scipy.linalg.schur(law.A)[0]
     structure = (triangle != 0) | np.triu(np.ones_like(triangle, bool))
 
+    @np.errstate(all="ignore")
     def slack(step_size: float) -> float:
         # With F = I − αA/2 the equation is AVFᵀ + FVAᵀ = I, a Lyapunov equation in F⁻¹A.
         inverse = np.linalg.inv(np.eye(size) - step_size / 2 * triangle)
         shifted = (inverse @ triangle) * structure
         trace = np.trace(triangular_sylvester(shifted, shifted, inverse @ inverse.T))
-        return float(1 / abs(trace) - step_size * variance)
+        # Near the ceiling, the trace of a matrix that is far from normal overflows.
+        return float((1 / abs(trace) if np.isfinite(trace) else 0) - step_size * variance)
 
     if slack(ceiling) >= 0:
         return ceiling

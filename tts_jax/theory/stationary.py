@@ -26,8 +26,8 @@ def bias(problem: Any, step_size: Any = None, *, max_seconds: float = MAX_SECOND
 
     Pass a problem and a step size, or an algorithm.
 
-    >>> from tts_jax.problems.finite_linear import FiniteLinear
-    >>> sticky = FiniteLinear([0.2, 1.8], [1, 1], transitions=[[0.9, 0.1], [0.1, 0.9]])
+    >>> import tts_jax as tts
+    >>> sticky = tts.FiniteLinear([0.2, 1.8], [1, 1], transitions=[[0.9, 0.1], [0.1, 0.9]])
     >>> bias(sticky, 0.1).round(4)
     array([0.2238])
     """
@@ -38,8 +38,8 @@ def bias(problem: Any, step_size: Any = None, *, max_seconds: float = MAX_SECOND
 def first_order_bias(problem: Any, *, max_seconds: float = MAX_SECONDS) -> np.ndarray:
     """Return B₁, where the bias at step size α is αB₁ + O(α²).
 
-    >>> from tts_jax.problems.finite_linear import FiniteLinear
-    >>> sticky = FiniteLinear([0.2, 1.8], [1, 1], transitions=[[0.9, 0.1], [0.1, 0.9]])
+    >>> import tts_jax as tts
+    >>> sticky = tts.FiniteLinear([0.2, 1.8], [1, 1], transitions=[[0.9, 0.1], [0.1, 0.9]])
     >>> first_order_bias(sticky).round(10)
     array([2.56])
     """
@@ -112,7 +112,9 @@ class _Stationary:
         constant = _constant(self.law)
         if self.law.states == 1 or self.step_size == 0:
             return constant
-        return constant + self.accumulate(-self.step_size * self.law.drift(constant))
+        drift = self.law.drift(constant)
+        drift[0] = 0  # E ζ, whose rounding error would swamp the bias of a small step
+        return constant + self.accumulate(-self.step_size * drift)
 
     def accumulate(self, source: np.ndarray) -> np.ndarray:
         """Sum the mean's recursion over all steps, from vectors whose constant totals zero."""

@@ -17,7 +17,7 @@ import numpy as np
 from tts_jax._arguments import magnitude, square_matrix, symmetric_matrix, whole_number
 from tts_jax.problems.base import Problem
 from tts_jax.theory.limits import MAX_SECONDS, Budget, TheoryError
-from tts_jax.theory.models import model_of
+from tts_jax.theory.models import Request, model_of
 from tts_jax.theory.solvers import Lyapunov
 from tts_jax.theory.stability import hurwitz_spectrum
 from tts_jax.theory.stationary import noise_covariance
@@ -54,7 +54,7 @@ def two_time_scale_covariance(
 def _of_problem(problem: Any, noise_cov: Any, slow: Any, beta_bar: float) -> TwoTimeScaleCovariance:
     if noise_cov is not None:
         raise ValueError("noise_cov is given with a problem, which has its own; leave it out")
-    model = model_of(problem, MAX_SECONDS)
+    model = model_of(problem, Request(MAX_SECONDS))
     law, (size, rank) = model.law, model.basis.shape
     if law.states > 1:
         raise TheoryError("the two-time-scale limits assume i.i.d. samples, and these are Markov")
