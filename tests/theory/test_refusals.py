@@ -11,6 +11,7 @@ from tts_jax import theory
 from tts_jax.theory import TheoryError, UnstableError
 
 LSA = tts.LSA(IID, 0.1)
+logged = tts.PolicyEvaluation.from_transitions
 NEED_STABILITY = [
     lambda lsa: theory.bias(lsa),
     lambda lsa: theory.stationary_covariance(lsa),
@@ -61,6 +62,9 @@ def test_an_unstable_step_has_no_long_run(ask):
     ("ask", "message"),
     [
         (lambda: theory.exact_mse(tts.LSA(IID, tts.PowerLaw(1, 1)), 1), "schedule PowerLaw"),
+        (lambda: theory.max_step_size(tts.catalog.boyan(trace_decay=0.5)), "trace_decay is 0.5"),
+        (lambda: theory.max_step_size(logged([1], [2], [1], discount=0.5)), "has no solution"),
+        (lambda: theory.bias(logged([1], [0], [1], [0], discount=1, method="td"), 1), "is zero"),
         (lambda: theory.bias(IID, lambda k: 0.1), "schedule"),
         (lambda: theory.max_step_size(tts.catalog.paper_lqr()), "samples of a LQR"),
         (lambda: theory.max_step_size(Custom(1, 1)), "samples of a Custom"),
@@ -121,6 +125,9 @@ def test_problems_that_are_too_large_are_refused_with_their_size():
     for ask in NEED_HURWITZ:
         with pytest.raises(TheoryError, match="d = 100,000 and 1,000 samples is too large"):
             ask(tts.LSA(wide, 0.1))
+    table = tts.PolicyEvaluation(tts.catalog.garnet(5000, 2), None, 0.9, sampling="iid")
+    with pytest.raises(TheoryError, match=r"d = 5,000 and [\d,]+ samples is too large"):
+        theory.max_step_size(table)
     chain = tts.LSA(random_finite(0, size=30, count=40, markov=True), 1e-6)
     with pytest.raises(TheoryError, match="d = 30 and 40 Markov states is too large"):
         theory.exact_mse(chain, 10**9)
