@@ -50,6 +50,7 @@ ROWS = [
     ("TDC, 20 features, 200 states", lambda: td(20, 200, "tdc")),
     ("TD(0), 8 features, 32 states, Markov", lambda: td(8, 32, sampling="markov")),
     ("TDC, 8 features, 32 states, Markov", lambda: td(8, 32, "tdc", "markov")),
+    ("TD(0), 20 features, 100 states, Markov", lambda: td(20, 100, sampling="markov")),
 ]
 
 

@@ -75,6 +75,14 @@ def test_the_lower_bound_has_its_stated_form_and_stays_below():
         assert lower.sel(step=100) == pytest.approx(stated / (step * rho * 101) ** 2, 1e-8)
 
 
+def test_the_simplest_case_in_which_the_draft_lower_bound_fails():
+    lsa = tts.LSA(tts.catalog.slow_axis(noise=0), 0.01, initial=[1, 0])
+    exact, rho = theory.exact_mse(lsa, 1)["error"].item(), theory.rho_s(lsa)
+    draft = (1 - (1 - 0.01 * rho)) / (0.01 * rho * 2) ** 2
+    assert_digits([exact, draft], "0.990025 12.56")
+    assert theory.mse_lower_bound(lsa, 1) < exact
+
+
 def test_the_lower_bound_holds_for_any_constant_symmetric_matrix():
     problem = tts.GaussianLinear([[2, 1], [1, 1]], [1, -1], vector_noise=1)
     lsa = tts.LSA(problem, 0.5)

@@ -19,7 +19,7 @@ from tests.theory.cases import (
     squared_norms,
 )
 from tts_jax import theory
-from tts_jax.theory import cascade, normal_modes
+from tts_jax.theory import cascade, normal_modes, projection
 
 STEPS = [0, 1, 2, 3, 7, 8, 9, 33, 100]
 
@@ -119,6 +119,51 @@ def test_a_large_problem_reaches_its_limit():
     curve = theory.exact_mse(lsa, 10**12)
     assert curve["last_error"] == pytest.approx(np.trace(theory.stationary_covariance(lsa)), 1e-9)
     assert 1e12 * curve["error"] == pytest.approx(np.trace(theory.asymptotic_covariance(lsa)), 1e-9)
+
+
+def unprojected(lsa, steps, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(theory.curves, "projected", lambda cascade, first, *_: (cascade, first))
+        return theory.exact_mse(lsa, steps).to_dataarray()
+
+
+@pytest.mark.parametrize(("method", "size", "share"), [("gtd2", 15, 0.5), ("td", 30, 1.01)])
+def test_a_krylov_space_gives_the_same_curves(method, size, share, monkeypatch):
+    features = np.random.default_rng(0).normal(size=(90, size))
+    mdp = tts.catalog.garnet(90, 2)
+    problem = tts.PolicyEvaluation(mdp, features, 0.9, method=method, sampling="iid")
+    lsa = tts.LSA(problem, share * theory.max_step_size(problem), burn_in=7)
+    steps = [*STEPS, 1000, 10**4, 10**9]
+    whole = unprojected(lsa, steps, monkeypatch)
+    assert np.isinf(whole).any() == (share > 1)
+
+    def shrunk(*arguments):
+        small, start = projection.projected(*arguments)
+        assert start.size < arguments[1].size / 2
+        return small, start
+
+    monkeypatch.setattr(theory.curves, "projected", shrunk)
+    small = theory.exact_mse(lsa, steps)
+    np.testing.assert_allclose(small.to_dataarray(), whole, rtol=1e-9)
+
+
+def test_a_krylov_space_is_not_used_where_its_rounding_would_show(monkeypatch):
+    X = np.random.default_rng(0).normal(size=(200, 32))
+    lsa = tts.LSA(tts.LeastSquares(X, np.zeros(200)), 0.003, initial=1)
+    steps = [10**4, 3 * 10**4, 10**9]
+    curve = theory.exact_mse(lsa, steps)
+    assert 0 < curve["last_error"][1] < 1e-20
+    np.testing.assert_array_equal(curve.to_dataarray(), unprojected(lsa, steps, monkeypatch))
+
+
+def test_td_with_a_hundred_features_reaches_its_limit():
+    features = np.random.default_rng(0).normal(size=(500, 100))
+    mdp = tts.catalog.garnet(500, 1, branching=2)
+    problem = tts.PolicyEvaluation(mdp, features, 0.5, method="td", sampling="iid")
+    lsa = tts.LSA(problem, theory.max_step_size(problem) / 2)
+    curve = theory.exact_mse(lsa, 10**15)
+    assert curve["last_error"] == pytest.approx(np.trace(theory.stationary_covariance(lsa)), 1e-9)
+    assert 1e15 * curve["error"] == pytest.approx(np.trace(theory.asymptotic_covariance(lsa)), 1e-8)
 
 
 def scalar_curves(rate, noise, step_size, step):

@@ -40,6 +40,15 @@ class Part(NamedTuple):
         """Return a part that only its feeds change."""
         return cls(1, length, np.zeros_like, lambda _: seconds(calls=4))
 
+    @classmethod
+    def dense(cls, gain: np.ndarray) -> "Part":
+        """Return a part whose gain is a matrix."""
+
+        def cost(count: int) -> float:
+            return seconds(2 * count * gain.size, gain.size / 2, calls=5)
+
+        return cls(len(gain), 1, lambda rows: rows @ gain, cost)
+
     @property
     def length(self) -> int:
         return self.size * self.copies
@@ -64,22 +73,24 @@ class Cascade(NamedTuple):
         feed = self.feeds[i, j]
         return feed(rows) if callable(feed) else product(rows, feed)
 
+    def costs(self, counts: np.ndarray, budget: Budget) -> tuple[float, float]:
+        """Return the seconds for squaring, and for stepping, which is inf if squaring is quick."""
+        most, squaring, each = int(counts.max()), squaring_cost(self.parts, counts), self._each()
+        if most == 0 or squaring < min(QUICK_SECONDS, budget.max_seconds):
+            return squaring if most else 0, math.inf
+        if most > SETTLING and SETTLING * each < min(squaring, budget.max_seconds):
+            rest = squaring_cost([Part.constant(1), *self.parts[1:]], counts)
+            return squaring, min(most * each, SETTLING * self.relaxation() * each + rest)
+        return squaring, most * each
+
     def plan(self, counts: np.ndarray, budget: Budget) -> int:
         """Return how many steps to take singly before resorting to squaring, or refuse."""
-        most, squaring = int(counts.max()), _squaring_cost(self.parts, counts)
-        if most == 0 or squaring < min(QUICK_SECONDS, budget.max_seconds):
-            return 0
-        # A feed costs about as much as the gain of the part that it feeds.
-        each = sum((1 + j) * part.cost(part.copies) for j, part in enumerate(self.parts))
-        stepping = most * each
-        if most > SETTLING and SETTLING * each < min(squaring, budget.max_seconds):
-            rest = _squaring_cost([Part.constant(1), *self.parts[1:]], counts)
-            stepping = min(stepping, SETTLING * self.relaxation() * each + rest)
+        squaring, stepping = self.costs(counts, budget)
         held = max(len(counts) * max(part.length for part in self.parts), self.footprint)
-        budget.require(_task(counts), min(squaring, stepping), held, "ask for fewer steps, ")
-        return (
-            0 if squaring < stepping else int(min(min(squaring, budget.max_seconds) / each, most))
-        )
+        budget.require(task_of(counts), min(squaring, stepping), held, "ask for fewer steps, ")
+        if squaring < stepping:
+            return 0
+        return int(min(min(squaring, budget.max_seconds) / self._each(), counts.max()))
 
     def advance(
         self, start: State, counts: np.ndarray, budget: Budget, settled: Settled | None = None
@@ -89,9 +100,13 @@ class Cascade(NamedTuple):
         ends = self._by_steps(start, counts, patience, settled) if patience else None
         if ends is None and counts.any():
             advice = "it has not settled, so ask for fewer steps, use a smaller step size, "
-            cost = _squaring_cost(self.parts, counts)
-            budget.require(_task(counts), cost, _squaring_entries(self.parts), advice)
+            cost = squaring_cost(self.parts, counts)
+            budget.require(task_of(counts), cost, _squaring_entries(self.parts), advice)
         return ends or self._by_squaring(start, counts)
+
+    def _each(self) -> float:
+        # A feed costs about as much as the gain of the part that it feeds.
+        return sum((1 + j) * part.cost(part.copies) for j, part in enumerate(self.parts))
 
     def _by_squaring(self, start: State, counts: np.ndarray) -> State:
         ends, power = [np.repeat(y, len(counts), axis=0) for y in start], None
@@ -107,7 +122,7 @@ class Cascade(NamedTuple):
         self, state: State, counts: np.ndarray, patience: int, settled: Settled | None
     ) -> State | None:
         ends = [np.repeat(y, len(counts), axis=0) for y in state]
-        interval = max(int(min(self.relaxation(), patience + 1)), 1) if settled else patience + 1
+        interval = max(int(min(self.relaxation(), patience + 1)), 1)
         earlier = state[0]
         for taken in range(1, patience + 1):
             before, state = state, self._step(state)
@@ -155,7 +170,7 @@ class Cascade(NamedTuple):
         return Power(blocks, feeds)
 
 
-def _task(counts: np.ndarray) -> str:
+def task_of(counts: np.ndarray) -> str:
     return f"exact moments after {counts.max():,} steps"
 
 
@@ -164,7 +179,7 @@ def _squaring_entries(parts: list[Part]) -> int:
     return max([part.size**2 for part in parts] + feeds)
 
 
-def _squaring_cost(parts: list[Part], counts: np.ndarray) -> float:
+def squaring_cost(parts: list[Part], counts: np.ndarray) -> float:
     flops, entries = 0.0, _squaring_entries(parts)
     for j, part in enumerate(parts):
         flops += part.size**2 * (2 * part.size + len(counts) * part.copies)

@@ -17,6 +17,7 @@ from tts_jax.theory.cascade import Cascade, Part, Settled, State
 from tts_jax.theory.limits import MAX_SECONDS
 from tts_jax.theory.normal_modes import mode_cascade
 from tts_jax.theory.powers import product
+from tts_jax.theory.projection import projected
 from tts_jax.theory.squares import mean_part, settled, square_cascade
 
 
@@ -52,14 +53,13 @@ def _curves(run: Recursion, steps: np.ndarray) -> dict[str, np.ndarray]:
     means = _Course(Cascade(parts, {(0, 1): totals}, law.footprint // law.size), first, run, steps)
     squares = None
     if not law.noiseless:
-        modes = mode_cascade(run)
-        squares = _Course(*(modes or square_cascade(run)), run, steps)
+        shrunk = mode_cascade(run) or projected(*square_cascade(run), run, steps)
+        squares = _Course(*shrunk, run, steps)
 
     u, total = means.follow()
     centres = {"": (total + u[:, : law.size]) / terms, "last_": u[:, : law.size]}
     if squares:
-        limit = None if modes else functools.partial(settled, run, u[[steps.argmax()]])
-        X, W, q = squares.follow(limit)
+        X, W, q = squares.follow(functools.partial(settled, run, u[[steps.argmax()]]))
         last = squares.cascade.feed(0, 2, X)
         raw = {"": (q + squares.cascade.feed(1, 2, W) + last) / terms**2, "last_": last}
 

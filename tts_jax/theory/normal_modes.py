@@ -49,13 +49,6 @@ def mode_cascade(run: Recursion) -> tuple[Cascade, np.ndarray] | None:
         (0, 2): diagonal[:, None],
         (1, 2): 2 * diagonal[inner, None],
     }
-    parts = [_dense_part(square_gain), _dense_part(cross_gain[inner]), Part.constant(1)]
+    parts = [Part.dense(square_gain), Part.dense(cross_gain[inner]), Part.constant(1)]
     x = run.start @ rotation
     return Cascade(parts, dict(feeds), len(rows)), (x[rows] * x[columns])[None]
-
-
-def _dense_part(gain: np.ndarray) -> Part:
-    def cost(count: int) -> float:
-        return seconds(2 * count * gain.size, gain.size / 2, calls=5)
-
-    return Part(len(gain), 1, lambda rows: rows @ gain, cost)

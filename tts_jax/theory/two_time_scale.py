@@ -1,4 +1,4 @@
-"""The limiting covariances of a linear recursion with two decaying step sizes (Konda, Tsitsiklis).
+"""The limiting covariances of a linear recursion with two decaying step sizes.
 
     θ += β_k (b₁ − A₁₁θ − A₁₂r + V_k)        r += γ_k (b₂ − A₂₁θ − A₂₂r + W_k)
 
