@@ -4,15 +4,19 @@ Arrays have two leading axes, (rows, lanes), with length 1 where they are shared
 """
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import equinox as eqx
 import jax
+from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from tts_jax._warn import warn
 from tts_jax.engine.groups import Group
+from tts_jax.engine.jaxprs import largest_factorisation
 from tts_jax.engine.programs import Programs
 from tts_jax.engine.tracing import Program
 from tts_jax.fusion import MAX_INSTRUCTIONS, Kernel, TooLargeError, UnsupportedError
@@ -21,6 +25,12 @@ from tts_jax.fusion import MAX_INSTRUCTIONS, Kernel, TooLargeError, UnsupportedE
 # several times faster than scan too, but repays its compilation only over a long study.
 QUICK_INSTRUCTIONS = 40_000
 LONG_STUDY_SAMPLES = 2e7
+# The seldom-called programs of a state with more entries in long arrays compile faster in XLA.
+QUICK_ENTRIES = 256
+# On a CPU, jaxlib spreads a batch of factorisations of over 2e5 operations across XLA's threads,
+# and blocks one of them to wait. If all wait at once, it hangs for good. So batches stay under
+# this many n³, which allows for 32 n³ operations each; a single matrix is never spread.
+LAPACK_BATCH_WORK = 6250
 
 
 class FallbackWarning(UserWarning):
@@ -50,23 +60,42 @@ class Vmapped:
     width = 1
 
     def __init__(self, program: Program, donated: range):
-        def batched(grid: tuple[int, int], *arrays: Any) -> Any:
+        work = largest_factorisation(program.jaxpr)
+
+        def batched(grid: tuple[int, int], on_cpu: bool, *arrays: Any) -> Any:
             function = jaxpr_as_fun(program.jaxpr)
+            room = max(LAPACK_BATCH_WORK // work, 1) if work and on_cpu else math.prod(grid)
             # Unbatched inputs let runs share work, and keep the time loop's bounds scalar.
             for axis in (1, 0):
-                axes = [None if x.shape[axis] == 1 else 0 for x in arrays]
-                function = jax.vmap(function, axes, axis_size=grid[axis])
+                function = _mapped(function, [x.shape[axis] > 1 for x in arrays], grid[axis], room)
+                room = max(room // grid[axis], 1)
             return function(*(x.squeeze([i for i in (0, 1) if x.shape[i] == 1]) for x in arrays))
 
-        self._function = jax.jit(batched, static_argnums=0, donate_argnums=[i + 1 for i in donated])
+        self._function = jax.jit(
+            batched, static_argnums=(0, 1), donate_argnums=[i + 2 for i in donated]
+        )
 
     def bind(self, grid: tuple[int, int], *fixed: Any) -> Callable[..., Sequence[Any]]:
-        on_device = jax.device_put(fixed)
+        on_device, on_cpu = jax.device_put(fixed), jax.device_put(0).device.platform == "cpu"
 
         def call(*others: Any) -> Sequence[Any]:
-            return jax.block_until_ready(self._function(grid, *on_device, *others))
+            return jax.block_until_ready(self._function(grid, on_cpu, *on_device, *others))
 
         return call
+
+
+def _mapped(
+    function: Callable[..., Any], batched: list[bool], size: int, at_once: int
+) -> Callable[..., Any]:
+    """Map a function over the first axis of some of its inputs, so many at a time."""
+    if size <= at_once or not any(batched):
+        return jax.vmap(function, [0 if flag else None for flag in batched], axis_size=size)
+
+    def in_turns(*arrays: Any) -> Any:
+        own, shared = eqx.partition(list(arrays), batched)
+        return lax.map(lambda own: function(*eqx.combine(own, shared)), own, batch_size=at_once)
+
+    return in_turns
 
 
 def choose(
@@ -92,6 +121,8 @@ def choose(
 
     def helper(program: Program, varying: tuple[bool, ...]) -> Batched:
         """The others are called seldom, so XLA may run them without harm."""
+        if programs.unchecked > QUICK_ENTRIES:
+            return vmapped(program)
         fused = kernel(program, varying, QUICK_INSTRUCTIONS)
         return fused if isinstance(fused, Kernel) else vmapped(program)
 

@@ -16,7 +16,7 @@ from tts_jax.engine.backends import Compiled, choose
 from tts_jax.engine.groups import Group
 from tts_jax.engine.options import log_steps
 from tts_jax.engine.programs import EPOCH, Programs
-from tts_jax.fusion import MAX_WIDTH
+from tts_jax.fusion import MAX_WIDTH, origin
 
 # Between chunks the host reports progress and honours Ctrl-C.
 CHUNK_SECONDS = 0.2
@@ -110,7 +110,10 @@ def cut(job: Job, workers: int) -> list[Block]:
 
 def _most_runs(job: Job) -> int:
     programs = job.programs.start, job.programs.advance, job.programs.measure
-    state = sum(x.size * x.dtype.itemsize for x in programs[0].jaxpr.out_avals)
+    advance = job.programs.advance.jaxpr
+    # An array that is updated in place need not fit in the cache.
+    swept = [x for i, x in enumerate(advance.out_avals) if origin(advance, i) is None]
+    state = sum(x.size * x.dtype.itemsize for x in swept)
     largest = max(program.largest_array for program in programs)
     return min(BLOCK_BYTES[job.compiled.backend] // state, BLOCK_ENTRIES // max(largest, 1))
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from tts_jax.engine.groups import to_plain
@@ -37,6 +38,13 @@ def largest_array(closed: Any) -> int:
     """Return the most entries in any value that a jaxpr computes."""
     sizes = (getattr(x.aval, "size", 1) for equation in equations(closed) for x in equation.outvars)
     return max(sizes, default=1)
+
+
+def largest_factorisation(closed: Any) -> int:
+    """Return the order of the work in a jaxpr's largest call of LAPACK: n³, or 0 if it has none."""
+    lapack = {primitive for name, primitive in vars(lax.linalg).items() if name.endswith("_p")}
+    operands = (x.aval for e in equations(closed) if e.primitive in lapack for x in e.invars)
+    return max((x.size * max(x.shape[-2:], default=1) for x in operands), default=0)
 
 
 def numbers_in(closed: Any) -> list[bytes]:

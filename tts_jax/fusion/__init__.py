@@ -19,6 +19,7 @@ Read the files in this order:
 
 from tts_jax.fusion import rules as _rules  # noqa: F401  (fills the table of rules)
 from tts_jax.fusion.emitter import TooLargeError, UnsupportedError
+from tts_jax.fusion.in_place import origin
 from tts_jax.fusion.kernel import MAX_INSTRUCTIONS, MAX_WIDTH, STACK_BYTES, Kernel
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "Kernel",
     "TooLargeError",
     "UnsupportedError",
+    "origin",
 ]
