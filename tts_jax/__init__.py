@@ -3,6 +3,8 @@
 from tts_jax import catalog, random, theory
 from tts_jax._precision import PrecisionWarning
 from tts_jax.algorithms.base import Algorithm
+from tts_jax.algorithms.batch_means import BatchMeans
+from tts_jax.algorithms.halving import HalvingLSA
 from tts_jax.algorithms.lsa import LSA
 from tts_jax.algorithms.richardson_romberg import RichardsonRomberg
 from tts_jax.algorithms.two_time_scale import NestedLoop, TwoTimeScaleSGD
@@ -28,10 +30,12 @@ __all__ = [
     "LSA",
     "Algorithm",
     "AverageRewardMDP",
+    "BatchMeans",
     "FallbackWarning",
     "FiniteLinear",
     "FiniteMDP",
     "GaussianLinear",
+    "HalvingLSA",
     "LeastSquares",
     "LinearProblem",
     "NestedLoop",
