@@ -24,6 +24,7 @@ from tts_jax.problems.sparse import Sparse
 from tts_jax.results.rates import Rate, RateWarning
 from tts_jax.results.result import Result, load
 from tts_jax.schedules import PowerLaw
+from tts_jax.tuning.estimate import StepSizeEstimate, estimate_step_size
 
 __all__ = [
     "LQR",
@@ -48,10 +49,12 @@ __all__ = [
     "Result",
     "RichardsonRomberg",
     "Sparse",
+    "StepSizeEstimate",
     "TwoTimeScaleProblem",
     "TwoTimeScaleSGD",
     "UnsupportedError",
     "catalog",
+    "estimate_step_size",
     "load",
     "random",
     "run",
