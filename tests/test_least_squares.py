@@ -1,5 +1,6 @@
 import tracemalloc
 
+import jax
 import matplotlib.cbook
 import numpy as np
 import pandas as pd
@@ -81,6 +82,15 @@ def test_a_hundred_thousand_columns_take_little_memory(sparse):
     tracemalloc.stop()
     assert peak < 200 * 8 * size
     assert result.mean("last_error")[-1] < 1e-8 * result.mean("last_error")[0]
+
+
+def test_a_sparse_step_does_no_arithmetic_on_whole_vectors():
+    size = 100_000
+    X = scipy.sparse.random_array((8, size), density=2e-4, rng=np.random.default_rng(0))
+    lsa, key = tts.LSA(LeastSquares(X, np.arange(8)), 0.1), jax.random.key(0)
+    equations = jax.make_jaxpr(lsa.step)(lsa.init(key), 0, key).eqns
+    wide = {x.primitive.name for x in equations if any(y.aval.size >= size for y in x.outvars)}
+    assert wide == {"scatter", "scatter-add"}
 
 
 FRAME = pd.DataFrame({"a": [1.0, 2, 4], "b": pd.array([1, 0, 1], "Int64")}, index=[7, 8, 9])
