@@ -4,6 +4,8 @@ import pytest
 import tts_jax as tts
 from tests.problems import Clock, clock, rotation_lsa
 
+pytestmark = pytest.mark.filterwarnings("ignore::tts_jax.ResultWarning")
+
 
 @pytest.fixture(scope="module")
 def grid():
@@ -22,7 +24,9 @@ def legend(ax):
 
 def test_curves_with_slopes_and_references(grid):
     result = grid.sel(**grid.best())
-    ax = drawn(result.plot(slopes=[-1, -2 / 3], reference={"theory": lambda k: 3 / k}))
+    ax = drawn(
+        result.plot(slopes=[-1, -2 / 3], reference={"theory": lambda k: 3 / k}, theory=False)
+    )
     assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
     assert legend(ax) == ["mean error", "slope -1", "slope -2/3", "theory"]
     curve, _, guide, theory = ax.lines
@@ -31,7 +35,7 @@ def test_curves_with_slopes_and_references(grid):
     np.testing.assert_allclose(np.prod(theory.get_data(), 0), 3)
     result.plot("last_error", slopes=[], ax=ax)
     assert legend(ax)[0] == "mean error"
-    assert legend(ax)[-1] == "mean last_error"
+    assert legend(ax)[-2:] == ["mean last_error", "exact mean"]
     assert ax.get_ylim()[0] < result.mean().min()
 
 
@@ -90,7 +94,7 @@ def test_the_repr_shows_what_was_lost(grid):
 def test_a_curve_that_is_lost_early_keeps_the_whole_range():
     ax = drawn(tts.run(rotation_lsa(1.0), steps=10**5, seeds=2).plot(label="large step"))
     assert ax.get_xlim()[1] > 10**5
-    assert legend(ax) == ["large step (100% lost)"]
+    assert legend(ax) == ["large step (100% lost)", "exact mean"]
 
 
 def test_the_repr_of_an_algorithm_shows_its_numbers():

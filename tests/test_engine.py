@@ -157,7 +157,8 @@ def test_overflow_is_flagged(backend):
     result = tts.run(rotation_lsa(step_size=1.0), steps=2000, seeds=3, backend=backend)
     assert result.data["diverged"].all()
     assert not result.data["error"].isnull().any()
-    assert result.mean("error")[-1] == np.inf
+    with pytest.warns(tts.ResultWarning, match="past the mean-square threshold"):
+        assert result.mean("error")[-1] == np.inf
 
 
 # Choosing the back end.

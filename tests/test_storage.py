@@ -27,6 +27,7 @@ def assert_round_trip(result, path):
     xr.testing.assert_identical(loaded.data, result.data)
     assert dict(loaded.data.dtypes) == dict(result.data.dtypes)
     assert (loaded.settings, loaded.versions) == (result.settings, result.versions)
+    xr.testing.assert_identical(loaded.theory(), result.theory())
     assert (repr(loaded), loaded.metrics) == (repr(result), result.metrics)
     np.testing.assert_equal(*(jax.tree.leaves_with_path(r.final) for r in (loaded, result)))
     return loaded
@@ -71,6 +72,18 @@ def test_a_file_of_format_1_opens_whole():
         arrays = (getattr(r.final["omega"], name)[:, 0] for r in (old, new))
         np.testing.assert_allclose(*arrays, rtol=1e-5, atol=1e-7)
     assert (old.backend, old.settings["steps"], old.versions["tts_jax"]) == ("fused", 100, "0.1.0")
+    assert "saved without theory" in old.theory()["refusals"].values[0, 0]
+
+
+def test_a_file_of_format_1_with_theory_opens_whole():
+    """Nor is this one. It holds LSA on three Markov states, at step sizes 0.1 and 0.8."""
+    old = tts.load(Path(__file__).parent / "data" / "format-1-theory.nc")
+    theory = old.theory().sel(step_size=0.1)
+    np.testing.assert_allclose(theory["error"].sel(step=[10, 1000]), [2.180146504, 0.01499101906])
+    assert theory["stability_threshold"] == pytest.approx(0.7938314454)
+    headings = [note.partition(":")[0] for note in old.notes.values]
+    assert headings == ["Markov bias dominates", "past the mean-square threshold"]
+    assert old.final["average"].shape == (2, 4, 2)
 
 
 def test_a_failed_save_leaves_the_earlier_file(result, tmp_path, monkeypatch):

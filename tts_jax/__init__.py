@@ -21,6 +21,7 @@ from tts_jax.problems.mdp.model import FiniteMDP
 from tts_jax.problems.mdp.regularized import RegularizedMDP
 from tts_jax.problems.policy_evaluation import PolicyEvaluation
 from tts_jax.problems.sparse import Sparse
+from tts_jax.results.notes import ResultWarning
 from tts_jax.results.rates import Rate, RateWarning
 from tts_jax.results.result import Result, load
 from tts_jax.schedules import PowerLaw
@@ -47,6 +48,7 @@ __all__ = [
     "RateWarning",
     "RegularizedMDP",
     "Result",
+    "ResultWarning",
     "RichardsonRomberg",
     "Sparse",
     "StepSizeEstimate",

@@ -18,7 +18,8 @@ from tts_jax.engine.groups import Group, Setting, flatten, group_settings
 from tts_jax.engine.programs import Programs, programs_for
 from tts_jax.engine.workers import run_blocks
 from tts_jax.results.final import gather_final
-from tts_jax.results.result import Result
+from tts_jax.results.predictions import Predictions
+from tts_jax.results.result import Result, warn_of_runs
 
 # What planning holds for each setting, apart from its arrays.
 SETTING_BYTES = 4096
@@ -103,8 +104,9 @@ def sweep(
     with float64_scope():
         plans = list(_plan(settings, wanted))
         probes = options.log_steps(steps - 1)
-        for setting in settings:
-            jax.tree.unflatten(*setting).check(probes)
+        algorithms = [jax.tree.unflatten(*setting) for setting in settings]
+        for algorithm in algorithms:
+            algorithm.check(probes)
     names = _metric_names([programs for _, programs in plans], wanted, grid)
     final = max(sum(x.size for x in programs.finish.jaxpr.out_avals) for _, programs in plans)
     options.check_memory(8 * count * len(seeds) * (final + len(record) * len(names)), size)
@@ -115,7 +117,9 @@ def sweep(
     jobs = [blocks.prepare(study, group, programs, backend) for group, programs in plans]
     cores = joblib.cpu_count()
     run_blocks([block for job in jobs for block in blocks.cut(job, cores)], cores, progress)
-    return _result(study, jobs, {name: axis.labels for name, axis in grid.items()})
+    result = _result(study, jobs, {name: axis.labels for name, axis in grid.items()}, algorithms)
+    warn_of_runs(result)
+    return result
 
 
 def _build_settings(
@@ -159,13 +163,19 @@ def _metric_names(
     return names
 
 
-def _result(study: blocks.Study, jobs: list[blocks.Job], axes: dict[str, np.ndarray]) -> Result:
+def _result(
+    study: blocks.Study,
+    jobs: list[blocks.Job],
+    axes: dict[str, np.ndarray],
+    algorithms: list[Algorithm],
+) -> Result:
     dims, shape = (*axes, "seed"), (*map(len, axes.values()), len(study.seeds))
     metrics = {name: ((*dims, "step"), x.reshape(*shape, -1)) for name, x in study.metrics.items()}
     data = xr.Dataset(
         metrics | {"diverged": (dims, study.diverged.reshape(shape))},
         axes | {"seed": study.seeds, "step": study.record},
     )
-    finals = [(job.group.positions, job.iterates()) for job in jobs]
+    final = gather_final([(job.group.positions, job.iterates()) for job in jobs], shape)
     settings = provenance.settings(study.steps, axes, jobs)
-    return Result(data, gather_final(finals, shape), settings, dict(provenance.versions()))
+    predictions = Predictions.of(algorithms, study.record, final)
+    return Result(data, final, settings, dict(provenance.versions()), predictions)

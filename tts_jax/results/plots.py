@@ -1,5 +1,7 @@
 """Figures, drawn from a band (`mean`, `low`, `high` and `lost`) and nothing else.
 
+The band also flags the settings that have notes, and may hold the theory's curves.
+
 Every label is drawn with `parse_math=False`, so that users' names stay text.
 """
 
@@ -15,6 +17,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
+from tts_jax.results.notes import Note
 from tts_jax.results.rates import Rate
 from tts_jax.results.summary import short
 
@@ -23,6 +26,10 @@ LINE_STYLES = ["-", "--", "-.", ":"]
 # A setting on its way to diverging would flatten all the others. One whose mean has grown by
 # this factor runs off the top of the scale.
 RUNAWAY = 100
+# Bounds for more settings than this could not be matched to their curves by eye.
+MAX_BOUNDS = 4
+# Names in a band, which also serve as labels. No axis is likely to have them.
+EXACT, BOUND, DOUBTED = "exact mean", "upper bound", "in doubt"
 
 
 class Scale(NamedTuple):
@@ -45,8 +52,8 @@ def curves(
         raise ValueError("only step 0 was recorded, so there is no curve; lengthen record")
     ax.set_xscale("log")
     steps = band["step"].values
-    lines = _lines(ax, band, "step", steps, name, label, _scale(band, slice(None)))
     ax.update_datalim([(steps[0], 1), (steps[-1], 1)], updatey=False)  # past the end of lost curves
+    lines = _lines(ax, band, "step", steps, name, label, _scale(band, slice(None)))
     for guide in guides:
         lines += _guide(ax, band, guide)
     references = reference if isinstance(reference, Mapping) else {"reference": reference}
@@ -88,7 +95,21 @@ def heatmap(ax: Axes, band: xr.Dataset, name: str) -> None:
     bar = ax.figure.colorbar(mesh, ax=ax, extend="max" if (mean > high).any() else "neither")
     bar.set_label(f"{name} at step {band['step'].item():,}", parse_math=False)
     ax.plot(*np.nonzero(band["lost"].transpose(across, up).values), "x", color="crimson", ms=4)
+    doubted = (band[DOUBTED] & (band["lost"] == 0)).transpose(across, up).values
+    _ring(ax, *np.nonzero(doubted))
     _finish(ax, [], across, up, band)
+
+
+def headings(ax: Axes, kinds: list[list[Note]], settings: int, label: str | None) -> None:
+    """Name each kind of note above the axes, after those of earlier results on them."""
+    lines = ax.get_title(loc="left").strip("\n").splitlines()
+    for notes in kinds:
+        where = f" at {len(notes):,} of {settings:,} settings (○)" * (settings > 1)
+        lines.append(f"! {f'{label}: ' * bool(label)}{notes[0].heading}{where}")
+    if kinds:
+        # The last row is left to any other title, which a narrow figure has no room beside.
+        text = "\n".join(dict.fromkeys(lines)) + "\n" * bool(ax.get_title(loc="right"))
+        ax.set_title(text, loc="left", color="crimson", fontsize="small", parse_math=False)
 
 
 def _lines(
@@ -107,7 +128,7 @@ def _lines(
         if not ax.lines or ax.get_yscale() != "log":
             ax.set(yscale="log", ylim=(scale.low / 2, scale.high * 2))
         _show(ax, np.array([scale.low, scale.high]))
-    lines = []
+    lines, settings = [], []
     for i, point in enumerate(points):
         one = band.isel(dict(zip(others, point, strict=True)))
         parts = [label] * bool(label) + [f"{axis} = {short(one[axis].item())}" for axis in others]
@@ -133,7 +154,34 @@ def _lines(
             end = np.flatnonzero(np.isfinite(y))[-1]
             ax.plot(x[end], y[end], "x", color=colour)
         lines.append(line)
-    return lines[:: math.ceil(len(lines) / MAX_LEGEND_ENTRIES)]
+        settings.append((one, colour))
+    for one, _ in settings if others or along != "step" else []:
+        y = _drawable(one["mean"].values, scale)
+        at = one[DOUBTED].values & (one[DOUBTED].ndim > 0 or np.arange(len(y)) == len(y) - 1)
+        _ring(ax, np.asarray(x)[at], y[at])
+    return lines[:: math.ceil(len(lines) / MAX_LEGEND_ENTRIES)] + _theory(ax, settings, x, scale)
+
+
+def _ring(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    if len(x):
+        ax.plot(x, y, "o", color="crimson", fillstyle="none", ms=8)
+
+
+def _theory(ax: Axes, settings: list[tuple[xr.Dataset, Any]], x: Any, scale: Scale) -> list[Any]:
+    """Draw the exact means and the bounds. Return the lines that are new to the legend."""
+    entries = []
+    for name, (one, colour) in itertools.product((EXACT, BOUND), settings):
+        if name not in one or not np.isfinite(y := _drawable(one[name].values, scale)).any():
+            continue
+        style: dict[str, Any] = {"color": "k"} if name == EXACT else {"color": colour, "ls": "-."}
+        style["marker"] = "" if one["step"].ndim else "_"
+        first = name not in [line.get_label() for line in ax.lines]
+        entries += ax.plot(x, y, lw=0.8, label=name if first else None, **style) * first
+        if name == BOUND:
+            _show(ax, np.nanmin(y, keepdims=True))
+        elif len(settings) == 1 and one["step"].ndim:  # far enough to show it leaving the runs
+            _show(ax, np.minimum(y, RUNAWAY * scale.high))
+    return entries
 
 
 def _show(ax: Axes, values: np.ndarray) -> None:

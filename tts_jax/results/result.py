@@ -1,6 +1,8 @@
 """What a study returns."""
 
 import dataclasses
+import functools
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,10 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from tts_jax._arguments import one_of, real_array
+from tts_jax._arguments import flag, magnitude, one_of, real_array
 from tts_jax._warn import warn
-from tts_jax.results import statistics, storage, summary
+from tts_jax.results import notes, statistics, storage, summary
 from tts_jax.results.final import Leaves, nest
+from tts_jax.results.notes import Note, ResultWarning
+from tts_jax.results.predictions import (
+    BOUND,
+    CURVES,
+    MAX_SECONDS,
+    TASKS,
+    Predictions,
+)
 from tts_jax.results.rates import Design, Rate, RateWarning, fit_rate
 
 if TYPE_CHECKING:
@@ -32,6 +42,7 @@ class Result:
     _final: Leaves
     settings: dict[str, Any]
     versions: dict[str, str]
+    _live: Predictions | None = None
 
     @property
     def final(self) -> dict[str, Any]:
@@ -51,13 +62,45 @@ class Result:
     def axes(self) -> list[str]:
         return [str(name) for name in self.data["diverged"].dims[:-1]]
 
+    @property
+    def algorithms(self) -> np.ndarray:
+        """The algorithm of each setting, in an array over the axes. A file keeps none of them."""
+        return np.fromiter(self._predictions.algorithms, object).reshape(self._grid.shape)
+
+    @property
+    def notes(self) -> Any:
+        """The reasons to doubt a linear algorithm's result, such as a step size that is unstable.
+
+        A tuple of texts or, for a sweep, a DataArray over the axes that is "" where all is well.
+        Reading a mean raises them as a `ResultWarning`.
+        """
+        texts = self._notes_by_setting()
+        if not self.axes:
+            return texts[0]
+        joined = np.reshape(["\n".join(text) for text in texts], self._grid.shape)
+        return self._grid.copy(data=joined).rename("notes")
+
+    def theory(self, max_seconds: float = MAX_SECONDS) -> xr.Dataset:
+        """Return what `tts.theory` says of each setting, with NaN where it has no answer.
+
+        It has the curves of `exact_mse` and `error_bound` at the recorded steps, the
+        `stability_threshold`, the Markov `squared_bias`, and `refusals`, the reason for each gap.
+        `max_seconds` caps the estimated cost of each of those four, over all the settings.
+        Answers are kept, so that `plot` and `save` use those found under a higher cap.
+        """
+        seconds = math.inf if max_seconds == math.inf else magnitude("max_seconds", max_seconds)
+        self._predictions.work_out(*TASKS, max_seconds=float(seconds))
+        return self._predictions.as_dataset(self._grid)
+
     def mean(self, metric: str | None = None, *, survivors: bool = False) -> xr.DataArray:
         """Return the mean over seeds. Its coordinate `lost` is the share of runs lost."""
         return self.band(metric, survivors=survivors)["mean"].rename(self._metric(metric))
 
     def band(self, metric: str | None = None, *, survivors: bool = False) -> xr.Dataset:
         """Return `mean`, and `low` and `high`, the ends of its pointwise 95% interval."""
-        return statistics.band(self.data, self._metric(metric), survivors)
+        band = statistics.band(self.data, self._metric(metric), survivors)
+        self._warn(self._notes())
+        return band
 
     def rate(
         self,
@@ -94,25 +137,25 @@ class Result:
         point = np.unravel_index(np.argmin(np.where(means < np.inf, means, np.inf)), means.shape)
         if lost := band["lost"].values[point]:
             warn(f"the best setting lost {lost:.1%} of its runs", UserWarning)
-        return {axis: self.data[axis][i].item() for axis, i in zip(self.axes, point, strict=True)}
+        best = {axis: self.data[axis][i].item() for axis, i in zip(self.axes, point, strict=True)}
+        part = self._take(dict(zip(self.axes, point, strict=True)))
+        for note in part.notes:
+            warn(f"at the best setting, {note}" if self.axes else note, ResultWarning)
+        return best
 
     def sel(self, labels: Mapping[str, Any] | None = None, /, **more: Any) -> "Result":
         """Keep some settings of a sweep, by a label, a list or a slice: `grid.sel(noise=2)`."""
-        labels, runs = {**(labels or {}), **more}, self.data["diverged"]
-        for name, wanted in labels.items():
+        places = {}
+        for name, wanted in {**(labels or {}), **more}.items():
             axis = self.data[one_of("axis", name, self.axes)]
             try:
-                found = axis.sel({name: wanted}).size
+                places[name] = axis.copy(data=np.arange(axis.size)).sel({name: wanted}).values
+                found = places[name].size
             except KeyError:
                 found = 0
             if not found:
                 raise KeyError(f"{name} has no value {wanted}; choose from {axis.values.tolist()}")
-        numbers = runs.copy(data=np.arange(runs.size).reshape(runs.shape)).sel(labels).values
-        final = {
-            path: x.reshape(runs.size, *x.shape[runs.ndim :])[numbers]
-            for path, x in self._final.items()
-        }
-        return dataclasses.replace(self, data=self.data.sel(labels), _final=final)
+        return self._take(places)
 
     def plot(
         self,
@@ -121,6 +164,7 @@ class Result:
         kind: str | None = None,
         slopes: float | Sequence[float] | None = None,
         reference: Any = None,
+        theory: bool = True,
         survivors: bool = False,
         label: str | None = None,
         ax: "Axes | None" = None,
@@ -134,6 +178,7 @@ class Result:
             slopes: reference slopes for "curves". By default, a single run's fitted slope.
             reference: other curves for "curves": a number, a function of the step, a DataArray
                 over `step`, a pair (steps, values), or a dict of those by label.
+            theory: whether to draw the exact mean and the upper bound, where `theory()` has them.
             label: the name in the legend, for several results on one `ax`.
         """
         import matplotlib.pyplot as plt  # slow to import, and batch jobs do without it
@@ -149,7 +194,16 @@ class Result:
         else:
             fitting, default = ["curves", "sensitivity"], "sensitivity"
         kind = one_of(f"kind (with {len(grid)} axes and these options)", kind or default, fitting)
-        band = self.band(metric, survivors=survivors)
+        found = self._notes()
+        band = statistics.band(self.data, metric, survivors)
+        doubted = np.isin(np.arange(self._grid.size), [note.row for note in found])
+        band = band.assign_coords({plots.DOUBTED: (self._grid.dims, doubted.reshape(grid))})
+        if flag("theory", theory) and kind != "heatmap":
+            bounded = metric == "error" and self._grid.size <= plots.MAX_BOUNDS
+            self._predictions.work_out(CURVES, *[BOUND] * bounded)
+            for name, source in {plots.EXACT: metric, plots.BOUND: BOUND * bounded}.items():
+                if (curves := self._predictions.curves(source, band["step"].values)) is not None:
+                    band[name] = band["mean"].dims, curves.reshape(band["mean"].shape)
         name = f"mean {metric}" + " of the survivors" * survivors
         if ax is None:
             ax = plt.subplots(layout="constrained")[1]
@@ -162,17 +216,64 @@ class Result:
         else:
             guides = real_array("slopes", slopes).ravel().tolist()
             plots.curves(ax, band, name, label, guides, reference)
+        plots.headings(ax, notes.by_heading(found), self._grid.size, label)
         return ax
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a netCDF file, atomically. `tts.load` reads it back."""
-        storage.write(path, (self.data, self._final, self.settings, self.versions))
+        """Write a netCDF file, atomically, with `theory()` in it. `tts.load` reads it back."""
+        self._predictions.work_out(*TASKS)
+        columns = self._predictions.columns
+        storage.write(path, (self.data, self._final, self.settings, self.versions, columns))
 
     def __repr__(self) -> str:
-        return summary.as_text(summary.rows(self.data, self.settings, self.backend))
+        return summary.as_text(self._rows())
 
     def _repr_html_(self) -> str:
-        return summary.as_html(summary.rows(self.data, self.settings, self.backend))
+        return summary.as_html(self._rows())
+
+    def _rows(self) -> list[tuple[str, str]]:
+        doubts = [("!", line) for line in summary.describe(self._notes(), self.data)]
+        rows = summary.rows(self.data, self.settings, self.backend)
+        return rows + summary.theory_rows(self._predictions) + doubts
+
+    @functools.cached_property
+    def _grid(self) -> xr.DataArray:
+        """The number of each setting, over the axes."""
+        template = self.data["diverged"].isel(seed=0, drop=True)
+        return template.copy(data=np.arange(template.size).reshape(template.shape))
+
+    @functools.cached_property
+    def _predictions(self) -> Predictions:
+        return self._live or Predictions.stored(self.data, {})
+
+    def _take(self, places: dict[str, Any]) -> "Result":
+        rows = self._grid.isel(places).values
+        final = {path: self._flat(x)[rows] for path, x in self._final.items()}
+        data, predictions = self.data.isel(places), self._predictions.take(rows.ravel())
+        return dataclasses.replace(self, data=data, _final=final, _live=predictions)
+
+    def _flat(self, state: np.ndarray) -> np.ndarray:
+        return state.reshape(self._grid.size, *state.shape[self._grid.ndim :])
+
+    def _flat_final(self, name: str) -> np.ndarray:
+        return self._flat(self._final[(("key", name),)])
+
+    def _notes(self, theory: bool = True) -> list[Note]:
+        if not (predictions := self._predictions).columns:
+            return []
+        if theory:
+            notes.prepare(predictions, self.data)
+        return notes.find(predictions, self._flat_final, self.data, self.settings["steps"])
+
+    def _notes_by_setting(self) -> list[tuple[str, ...]]:
+        texts: list[tuple[str, ...]] = [()] * self._grid.size
+        for note in self._notes():
+            texts[note.row] += (str(note),)
+        return texts
+
+    def _warn(self, found: list[Note]) -> None:
+        for line in summary.describe(found, self.data):
+            warn(line, ResultWarning)
 
     def _metric(self, metric: str | None) -> str:
         return self.metrics[0] if metric is None else one_of("metric", metric, self.metrics)
@@ -182,7 +283,9 @@ class Result:
         design = Design.choose(self.data["step"].values, window, log_power)
         values, diverged = self.data[metric].values, self.data["diverged"].values
         points = np.ndindex(diverged.shape[:-1])
-        return [fit_rate(values[i], diverged[i], design, survivors) for i in points]
+        rates = (fit_rate(values[i], diverged[i], design, survivors) for i in points)
+        pairs = zip(rates, self._notes_by_setting(), strict=True)
+        return [dataclasses.replace(rate, notes=rate.notes + more) for rate, more in pairs]
 
     def _default_guides(self, metric: str, survivors: bool) -> list[Rate]:
         if self.axes or np.count_nonzero(self.data["step"].values) < 2:
@@ -190,7 +293,7 @@ class Result:
         return [rate for rate in self._rates(metric, None, 0, survivors) if np.isfinite(rate.slope)]
 
     def _rate_table(self, rates: list[Rate]) -> xr.Dataset:
-        template = self.data["diverged"].isel(seed=0, drop=True)
+        template = self._grid
         fields = ("slope", "low", "high", "lost", "reliable")
         columns = {name: [getattr(rate, name) for rate in rates] for name in fields}
         columns["notes"] = ["; ".join(rate.notes) for rate in rates]
@@ -202,4 +305,10 @@ class Result:
 
 def load(path: str | os.PathLike[str]) -> Result:
     """Read a file that `Result.save` wrote."""
-    return Result(*storage.read(path))
+    data, final, settings, versions, columns = storage.read(path)
+    return Result(data, final, settings, versions, Predictions.stored(data, columns))
+
+
+def warn_of_runs(result: Result) -> None:
+    """Raise the notes that need no theory, as a study ends."""
+    result._warn(result._notes(theory=False))

@@ -11,15 +11,16 @@ from typing import Any, BinaryIO
 import xarray as xr
 
 from tts_jax.results.final import Leaves
+from tts_jax.results.predictions import Columns
 
 FORMAT_VERSION = 1
 
-Contents = tuple[xr.Dataset, Leaves, dict[str, Any], dict[str, str]]
+Contents = tuple[xr.Dataset, Leaves, dict[str, Any], dict[str, str], Columns]
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     """Write beside the target and rename, so that a failure leaves any earlier file whole."""
-    data, final, settings, versions = contents
+    data, final, settings, versions, columns = contents
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"path is the folder {target}; add a file name, such as result.nc")
@@ -37,11 +38,14 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     data = data.assign_attrs(
         tts_jax_format=FORMAT_VERSION, settings=json.dumps(settings), versions=json.dumps(versions)
     )
+    theory = xr.Dataset({name: (("setting", "step")[: x.ndim], x) for name, x in columns.items()})
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".tts_jax-", dir=target.parent) as folder:
         draft = Path(folder, "result.nc")
-        _write_group(draft, data, mode="w")
+        _write_group(draft, data.assign_attrs(has_theory=int(bool(columns))), mode="w")
+        if columns:
+            _write_group(draft, theory, mode="a", group=_THEORY)
         _write_group(draft, states, mode="a", group=_STATES)
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
@@ -55,9 +59,10 @@ def read(path: str | os.PathLike[str]) -> Contents:
         data = _read_group(file, None)
         _check_version(source, data.attrs.pop("tts_jax_format", None))
         states = _read_group(file, _STATES).values()
+        theory = _read_group(file, _THEORY) if data.attrs.pop("has_theory", 0) else xr.Dataset()
     settings, versions = (json.loads(data.attrs.pop(name)) for name in ("settings", "versions"))
     final = {tuple(map(tuple, json.loads(x.attrs["path"]))): x.values for x in states}
-    return data, final, settings, versions
+    return data, final, settings, versions, {str(name): x.values for name, x in theory.items()}
 
 
 def _check_version(source: Path, version: int | None) -> None:
@@ -70,14 +75,16 @@ def _check_version(source: Path, version: int | None) -> None:
         )
 
 
-# No escaped name can be this, so it cannot clash with a metric or an axis.
-_STATES = "final+states"
+# No escaped name can be these, so they cannot clash with a metric or an axis.
+_STATES, _THEORY = "final+states", "linear+theory"
 
 
 def _write_group(path: Path, data: xr.Dataset, **options: Any) -> None:
     # netCDF forbids some characters in names, such as the slash in "loss/train".
     data = _renamed(data, lambda name: urllib.parse.quote(name, safe=" ").replace(".", "%2E"))
-    checksums = {name: {"fletcher32": True} for name in data.data_vars if data[name].size}
+    # HDF5 has no checksum for text of varying length.
+    numeric = (name for name, x in data.items() if x.size and x.dtype.kind not in "OU")
+    checksums = {name: {"fletcher32": True} for name in numeric}
     data.to_netcdf(path, engine="h5netcdf", encoding=checksums, **options)
 
 

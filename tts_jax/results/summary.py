@@ -1,17 +1,49 @@
 """A result in a few lines, for a terminal or a notebook."""
 
 import html
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from tts_jax.results import statistics
+from tts_jax.results.notes import Note, by_heading
+from tts_jax.results.predictions import BIAS, STEP_SIZE, THRESHOLD, Predictions
 
 
 def short(value: Any) -> str:
     """Write one value of an axis."""
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def describe(notes: Sequence[Note], data: xr.Dataset) -> list[str]:
+    """Write a line for each kind of note. In a sweep it gives the first setting that has it."""
+    *axes, _ = data["diverged"].dims
+    shape, lines = data["diverged"].shape[:-1], []
+    for first, *others in by_heading(notes):
+        point = zip(axes, np.unravel_index(first.row, shape), strict=True)
+        labels = ", ".join(f"{axis} = {short(data[axis][i].item())}" for axis, i in point)
+        where = f" at {len(others) + 1:,} of {math.prod(shape):,} settings, first at {labels}"
+        lines.append(f"{first.heading}{where if axes else ''}: {first.detail}")
+    return lines
+
+
+def theory_rows(predictions: Predictions) -> list[tuple[str, str]]:
+    """Give the threshold, and own up to the checks that were not made."""
+    thresholds, lines = predictions.column(THRESHOLD), []
+    if (known := thresholds[thresholds > 0]).size:
+        span = " to ".join(dict.fromkeys(f"{x:.4g}" for x in (known.min(), known.max())))
+        lines.append(("threshold", f"step sizes below {span} are stable in mean square"))
+    unchecked = np.isnan(thresholds) & (predictions.refusals(THRESHOLD) != "")
+    stable = predictions.column(STEP_SIZE) < thresholds
+    gaps = {"stability": unchecked, "Markov bias": stable & np.isnan(predictions.column(BIAS))}
+    for name, gap in gaps.items():
+        if gap.any():
+            where = f" at {gap.sum():,} of {gap.size:,} settings" * (gap.size > 1)
+            lines.append(("unchecked", f'{name}{where}; theory()["refusals"] says why'))
+    return lines
 
 
 def rows(data: xr.Dataset, settings: dict[str, Any], backend: str) -> list[tuple[str, str]]:
@@ -54,6 +86,9 @@ def as_html(lines: list[tuple[str, str]]) -> str:
 
 
 def _name(algorithm: dict[str, Any]) -> str:
-    problem: Any = algorithm.get("problem")
+    if isinstance(wrapped := algorithm.get("algorithm"), dict) and "class" in wrapped:
+        return f"{algorithm['class']} of {_name(wrapped)}"
+    inner = algorithm.get("lsa")
+    problem: Any = (inner if isinstance(inner, dict) else algorithm).get("problem")
     named = isinstance(problem, dict) and "class" in problem
     return algorithm["class"] + (f" on {problem['class']}" if named else "")

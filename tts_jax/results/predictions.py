@@ -1,0 +1,244 @@
+"""What the linear theory says of each setting of a study, worked out when first asked for.
+
+Answers are columns with a row for each setting of the flattened grid, and NaN where there is
+none. The columns are all that a file keeps; the algorithms are needed only to fill them.
+"""
+
+import hashlib
+import math
+import pickle
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+import xarray as xr
+
+from tts_jax import theory
+from tts_jax.algorithms.base import Algorithm
+from tts_jax.algorithms.batch_means import BatchMeans
+from tts_jax.algorithms.halving import HalvingLSA
+from tts_jax.algorithms.lsa import LSA
+from tts_jax.algorithms.richardson_romberg import RichardsonRomberg
+from tts_jax.problems.finite_linear import FiniteLinear
+from tts_jax.problems.gaussian_linear import GaussianLinear
+from tts_jax.problems.least_squares import LeastSquares
+from tts_jax.results.final import Leaves
+from tts_jax.schedules import PowerLaw
+
+# The theory's nominal seconds for each task, which the settings share equally.
+MAX_SECONDS = 3.0
+# What even the smallest problem costs: for a call, and for each step of a curve.
+CALL_SECONDS, STEP_SECONDS = 0.004, 1e-4
+
+THRESHOLD, BIAS, CURVES, BOUND = "stability_threshold", "squared_bias", "curves", "error_bound"
+TASKS = THRESHOLD, BIAS, CURVES, BOUND
+# Columns that describe the algorithm. For `HalvingLSA` the step size is the median of its runs'
+# last ones; for the others, HALVES_FROM is 0.
+FACTS = STEP_SIZE, BURN_IN, HALVES_FROM, BATCHES = "step size", "burn-in", "halves from", "batches"
+
+UNASKED = "the algorithm is not a linear one, or the file was saved without theory"
+
+Columns = dict[str, np.ndarray]
+
+
+def refusal(task: str) -> str:
+    """Return the name of the column that says why a task has no answer."""
+    return f"why no {task}"
+
+
+class Predictions:
+    def __init__(self, algorithms: Sequence[Algorithm | None], steps: np.ndarray, columns: Columns):
+        self.algorithms, self.steps, self.columns = algorithms, steps, columns
+        self._granted = dict.fromkeys(TASKS, -1.0)
+
+    @classmethod
+    def of(cls, algorithms: Sequence[Algorithm], steps: np.ndarray, final: Leaves) -> Self:
+        if not any(map(_recursion, algorithms)):
+            return cls(algorithms, steps, {})
+        tuned = final.get((("key", "step_size"),), np.empty(0)).reshape(len(algorithms), -1)
+        facts = np.transpose(list(map(_facts, algorithms, tuned)))
+        return cls(algorithms, steps, dict(zip(FACTS, facts, strict=True)))
+
+    @classmethod
+    def stored(cls, data: xr.Dataset, columns: Columns) -> Self:
+        return cls([None] * math.prod(data["diverged"].shape[:-1]), data["step"].values, columns)
+
+    def take(self, rows: np.ndarray) -> Self:
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return type(self)([self.algorithms[row] for row in rows], self.steps, columns)
+
+    def column(self, name: str, *shape: int) -> np.ndarray:
+        if name in self.columns:
+            return self.columns[name]
+        return np.full((len(self.algorithms), *shape), np.nan)
+
+    def curves(self, name: str, steps: np.ndarray) -> np.ndarray | None:
+        """Return a column of curves at some of the recorded steps, if there is one."""
+        if self.column(name).ndim == 1:
+            return None
+        return self.columns[name][:, np.searchsorted(self.steps, steps)]
+
+    def refusals(self, task: str) -> np.ndarray:
+        return self.columns.get(refusal(task), np.broadcast_to("", len(self.algorithms)))
+
+    def as_dataset(self, grid: xr.DataArray) -> xr.Dataset:
+        """Lay the answers out over the axes of an array, and `step`."""
+        refusals = [
+            "\n".join(f"{task}: {text}" for task, text in zip(TASKS, row, strict=True) if text)
+            or UNASKED * math.isnan(threshold)
+            for threshold, *row in zip(
+                self.column(THRESHOLD), *map(self.refusals, TASKS), strict=True
+            )
+        ]
+        hidden = {*FACTS, *map(refusal, TASKS)}
+        columns = {name: x for name, x in self.columns.items() if name not in hidden}
+        columns |= {name: self.column(name) for name in (THRESHOLD, BIAS)}
+        variables = {
+            name: ((*grid.dims, *["step"] * (x.ndim - 1)), x.reshape(grid.shape + x.shape[1:]))
+            for name, x in (columns | {"refusals": np.array(refusals)}).items()
+            if name not in grid.coords
+        }
+        return xr.Dataset(variables, {**grid.coords, "step": self.steps}).copy(deep=True)
+
+    def work_out(self, *tasks: str, max_seconds: float = MAX_SECONDS) -> None:
+        """Fill the rows that these tasks have not answered, unless as much time has been tried."""
+        for task in tasks:
+            if self.columns and max_seconds > self._granted[task]:
+                self._fill(task, max_seconds)
+                self._granted[task] = max_seconds
+
+    def _fill(self, task: str, max_seconds: float) -> None:
+        known = self.column("error" if task == CURVES else task).reshape(len(self.algorithms), -1)
+        gaps: list[int] = np.flatnonzero(np.isnan(known[:, 0])).tolist()
+        rows = [i for i in gaps if _recursion(self.algorithms[i])]
+        if task == BIAS:
+            independent = {i for i in rows if not _is_markov(_lsa(self.algorithms[i]).problem)}
+            self._store(list(independent), {BIAS: 0.0})
+            rows = [i for i in rows if i not in independent]
+        batches = self._by_problem(rows) if task == THRESHOLD else [[i] for i in rows]
+        least = CALL_SECONDS + STEP_SECONDS * len(self.steps) * (task in (CURVES, BOUND))
+        for batch in batches:
+            answer: dict[str, Any] = {
+                refusal(task): f"{len(batches):,} settings × {len(self.steps):,} recorded steps "
+                f"are too many for max_seconds={max_seconds:g}; raise it, or use sel"
+            }
+            if (share := max_seconds / len(batches)) >= least:
+                answer = _ask(task, self._subject(task, batch[0]), self.steps, share)
+                if share < max_seconds and "max_seconds" in answer[refusal(task)]:
+                    answer[refusal(task)] += f" ({len(batches):,} settings share max_seconds)"
+            self._store(batch, answer)
+
+    def _subject(self, task: str, row: int) -> Any:
+        """Return what to ask about. `HalvingLSA` has the long run of the `LSA` that it ends as."""
+        recursion = _recursion(self.algorithms[row])
+        if isinstance(recursion, HalvingLSA) and task in (THRESHOLD, BIAS):
+            step_size = self.columns[STEP_SIZE][row]
+            return eqx.tree_at(lambda lsa: lsa.step_size, recursion.lsa, step_size)
+        return recursion
+
+    def _store(self, rows: list[int], answer: dict[str, Any]) -> None:
+        for name, value in answer.items():
+            if name not in self.columns:
+                blank = np.array("", object) if isinstance(value, str) else np.nan
+                self.columns[name] = np.full((len(self.algorithms), *np.shape(value)), blank)
+            self.columns[name][rows] = value
+
+    def _by_problem(self, rows: Iterable[int]) -> list[list[int]]:
+        """Group the settings that share a threshold. Most of their arrays are the same objects."""
+        digests: dict[int, Hashable] = {}
+
+        def digest(leaf: Any) -> Hashable:
+            if isinstance(leaf, np.ndarray) and id(leaf) not in digests:
+                digests[id(leaf)] = leaf.shape, hashlib.sha256(leaf.tobytes()).digest()
+            return digests.get(id(leaf), id(leaf))
+
+        groups: dict[Hashable, list[int]] = {}
+        for row in rows:
+            lsa = _lsa(self.algorithms[row])
+            leaves, treedef = jax.tree.flatten((lsa.problem, lsa.initial))
+            key = type(_recursion(self.algorithms[row])), treedef, *map(digest, leaves)
+            groups.setdefault(key, []).append(row)
+        return list(groups.values())
+
+    def __reduce__(self) -> Any:
+        """Leave out algorithms that hold a local class or a lambda, as a file does."""
+        try:
+            return _unpickle, (pickle.dumps(self.algorithms), self.steps, self.columns)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            self.work_out(*TASKS)
+            return type(self), ([None] * len(self.algorithms), self.steps, self.columns)
+
+
+def _unpickle(algorithms: bytes, steps: np.ndarray, columns: Columns) -> Predictions:
+    return Predictions(pickle.loads(algorithms), steps, columns)
+
+
+def _recursion(algorithm: Any) -> Any:
+    """Return the linear algorithm that moves θ, or None."""
+    inner = algorithm.algorithm if isinstance(algorithm, BatchMeans) else algorithm
+    return inner if isinstance(inner, LSA | HalvingLSA | RichardsonRomberg) else None
+
+
+def _lsa(algorithm: Any) -> LSA:
+    return getattr(algorithm, "lsa", algorithm)
+
+
+def _facts(algorithm: Any, last_step_sizes: np.ndarray) -> tuple[float, ...]:
+    if not (recursion := _recursion(algorithm)):
+        return np.nan, 0, 0, 0
+    lsa: Any = _lsa(algorithm)
+    step_size = lsa.step_size
+    if type(step_size) is PowerLaw and step_size.exponent == 0:
+        step_size = step_size.scale
+    batches = algorithm.batches if isinstance(algorithm, BatchMeans) else 0
+    constant = np.nan if callable(step_size) else float(step_size)
+    if not isinstance(recursion, HalvingLSA):
+        return constant, float(lsa.burn_in), 0, batches
+    median = np.quantile(np.fmin(last_step_sizes, constant), 0.5, method="lower")
+    return float(median), float(lsa.burn_in), constant, batches
+
+
+def _is_markov(problem: Any) -> bool:
+    """Tell whether samples may depend on each other, without the cost of a model."""
+    if isinstance(problem, FiniteLinear):
+        return problem.transitions is not None
+    independent = isinstance(problem, GaussianLinear | LeastSquares)
+    return not independent and getattr(problem, "sampling", None) != "iid"
+
+
+def _threshold(algorithm: Any, steps: np.ndarray, seconds: float) -> dict[str, Any]:
+    try:
+        return {THRESHOLD: theory.max_step_size(algorithm, max_seconds=seconds)}
+    except theory.UnstableError as error:
+        return {THRESHOLD: 0.0, refusal(THRESHOLD): str(error)}
+
+
+def _bias(algorithm: Any, steps: np.ndarray, seconds: float) -> dict[str, Any]:
+    return {BIAS: np.sum(theory.bias(algorithm, max_seconds=seconds) ** 2)}
+
+
+def _curves(algorithm: Any, steps: np.ndarray, seconds: float) -> dict[str, Any]:
+    curves = theory.exact_mse(algorithm, steps, max_seconds=seconds)
+    return {str(name): curve.values for name, curve in curves.items()}
+
+
+def _bound(algorithm: Any, steps: np.ndarray, seconds: float) -> dict[str, Any]:
+    return {BOUND: theory.mse_bound(algorithm, steps, max_seconds=seconds).values}
+
+
+_SOLVERS: dict[str, Callable[[Any, np.ndarray, float], dict[str, Any]]] = {
+    THRESHOLD: _threshold,
+    BIAS: _bias,
+    CURVES: _curves,
+    BOUND: _bound,
+}
+
+
+@np.errstate(all="ignore")
+def _ask(task: str, algorithm: Any, steps: np.ndarray, seconds: float) -> dict[str, Any]:
+    try:
+        return {refusal(task): ""} | _SOLVERS[task](algorithm, steps, seconds)
+    except (theory.TheoryError, np.linalg.LinAlgError) as error:
+        return {refusal(task): str(error)}
