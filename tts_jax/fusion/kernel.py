@@ -18,7 +18,7 @@ from tts_jax.fusion.memory import Memory, Operand, assign
 from tts_jax.fusion.rules.control import repeat
 
 MAX_WIDTH = 64
-LANE_COST = 300  # what a lane-by-lane call weighs, in instructions
+LANE_COST = 80  # what a lane-by-lane call weighs, in instructions
 # Compile time grows faster than the function does: at this size it is over half a minute.
 MAX_INSTRUCTIONS = 200_000
 # What the calling thread must have. An instruction adds two slots at most, of up to 16 doubles.

@@ -47,17 +47,22 @@ def _trace(function: Function) -> ClosedJaxpr:
         return jax.jit(function).trace(np.float64(0)).lojax.jaxpr
 
 
-def _exp_parts(x: Array) -> tuple[Array, Array]:
-    """Return a whole number n and a small p with eˣ = 2ⁿ(1 + p)."""
-    n = jnp.rint(x * (1 / math.log(2)))
-    r = x - n * LN2_HIGH - n * LN2_LOW
-    return n, r + r * r * polynomial(r, [1 / math.factorial(i) for i in range(2, 14)])
+def _exp_parts(x: Array) -> tuple[Array, Array, Array, Array]:
+    """Return a small r, q = (eʳ − 1 − r)/r², and two powers of 2 whose product is eˣ/eʳ.
 
-
-def _two_to(n: Array) -> Array:
-    # Adding 2⁵² leaves the biased exponent in the lowest bits.
-    bits = lax.bitcast_convert_type(n + (2.0**52 + 1023), jnp.int64)
-    return lax.bitcast_convert_type(bits << 52, jnp.float64)
+    With two, only the last multiplication can leave the range of a float.
+    """
+    # Adding 2⁵² rounds, and leaves the sum of the two biased exponents in the lowest bits.
+    magic = 2.0**52 + 2 * 1023
+    shifted = x * (1 / math.log(2)) + magic
+    n, bits = shifted - magic, lax.bitcast_convert_type(shifted, jnp.uint64)
+    r, half = x - n * LN2_HIGH - n * LN2_LOW, bits >> 1 << 52
+    first, second = (lax.bitcast_convert_type(y, jnp.float64) for y in (half, (bits << 52) - half))
+    # Cut as a Chebyshev series, Taylor's needs two terms fewer.
+    taylor = Polynomial([1 / math.factorial(i) for i in range(2, 16)])
+    short = taylor.convert([-0.347, 0.347], Chebyshev).truncate(10).convert(kind=Polynomial)
+    even, odd = (polynomial(r * r, short.coef[i::2].tolist()) for i in (0, 1))  # side by side
+    return r, odd * r + even, first, second
 
 
 def _clip(x: Array, low: float, high: float) -> Array:
@@ -68,16 +73,15 @@ def _clip(x: Array, low: float, high: float) -> Array:
 
 @defines("exp")
 def _exp(x: Array) -> Array:
-    n, p = _exp_parts(_clip(x, -750.0, 710.0))
-    half = jnp.floor(n * 0.5)  # in two factors, so that only the last product can leave the range
-    return (1 + p) * _two_to(half) * _two_to(n - half)
+    r, q, first, second = _exp_parts(_clip(x, -750.0, 710.0))
+    return (r * r * q + r + 1) * first * second
 
 
 @defines("expm1")
 def _expm1(x: Array) -> Array:
-    n, p = _exp_parts(_clip(x, -50.0, 710.0))
-    half = _two_to(n - 1)  # 2ⁿ itself overflows before eˣ does
-    return jnp.where(n == 0, jnp.where(x == 0, x, p), 2 * (half * p + (half - 0.5)))
+    r, q, first, second = _exp_parts(_clip(x, -50.0, 710.0))
+    p, half = r + r * r * q, 0.5 * first * second  # the whole product overflows before eˣ does
+    return jnp.where(half == 0.5, jnp.where(x == 0, x, p), 2 * (half * p + (half - 0.5)))
 
 
 @defines("logistic")

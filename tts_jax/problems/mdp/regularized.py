@@ -72,9 +72,11 @@ class RegularizedMDP(ActorCritic):
         return theta, jnp.zeros(len(theta)), x._replace(absorbed=absorbed)
 
     def sample(self, key: Array, x: Step, theta: Array) -> Step:
-        uniforms = jax.random.uniform(key, (6,))
-        goes_on = uniforms[5] < self.discount
-        state = jnp.where(goes_on, x.next_state, self.mdp.draw_initial(uniforms[3:5]))
+        uniforms = jax.random.uniform(key, (5,))
+        # Past the discount, where the chain restarts, the last number is a fresh uniform again.
+        spare = (uniforms[4] - self.discount) * (1 / (1 - self.discount))
+        goes_on, restart = spare < 0, jnp.stack([jnp.maximum(spare, 0), uniforms[3]])
+        state = jnp.where(goes_on, x.next_state, self.mdp.draw_initial(restart))
         absorbed = goes_on & (x.absorbed | x.terminated) if self.mdp.episodic else None
         return self._act(uniforms[:3], state, theta)._replace(absorbed=absorbed)
 
