@@ -90,11 +90,12 @@ def test_float32_rows_are_renormalised():
         ("Taxi-v4", {}, (-1.2633230990, 6.3274643149), 0.6067329763, 400),
     ],
 )
-def test_gymnasiums_optimal_values(name, options, values, gain, reached):
+def test_gymnasiums_optimal_values(name, options, values, gain, reached, recwarn):
     mdp = tts.FiniteMDP.from_gymnasium(gymnasium.make(name, **options))
     assert (mdp.optimal_value(0.9), mdp.optimal_value(0.99)) == pytest.approx(values, abs=1e-10)
     problem = tts.AverageRewardMDP(mdp)
     assert problem.optimal_value == pytest.approx(gain, abs=1e-10)
+    assert any("idling" in str(w.message) for w in recwarn) == (name == "CliffWalking-v1")
     assert np.count_nonzero(problem.stationary_law(np.zeros(mdp.available.shape))) == reached
 
 

@@ -21,6 +21,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from tts_jax._precision import exact
+from tts_jax._warn import warn
 from tts_jax.problems import features as feature_tools
 from tts_jax.problems import markov
 from tts_jax.problems.mdp import planning
@@ -65,6 +66,20 @@ class _Span(NamedTuple):
         return cls(basis, features @ basis, constant)
 
 
+def _warn_if_endings_do_not_count(means: planning.Means, regret: np.ndarray) -> None:
+    pairs, best = (
+        np.arange(regret.size),
+        (regret <= 1e-9 * np.abs(means.reward).max()) & means.available,
+    )
+    idles = means.moves[pairs, pairs // regret.shape[1]].reshape(regret.shape) == 1
+    if np.any(best & idles) and np.any(best & (means.ending > 0)):
+        warn(
+            "in this mdp, idling for ever earns the same average reward as ending an episode, so "
+            "an optimal policy need not reach the goal; use RegularizedMDP, or reward the goal",
+            UserWarning,
+        )
+
+
 class AverageRewardMDP(ActorCritic):
     """The average reward of an MDP, learnt with a linear critic.
 
@@ -101,6 +116,7 @@ class AverageRewardMDP(ActorCritic):
         means = means.within(self._states)
         gain, self._regret = planning.average_reward(means)
         self._dynamics, self._optimal_value = Dynamics(means), np.array(gain)
+        _warn_if_endings_do_not_count(means, self._regret)
         self._span = None
         if not self.features.is_identity:
             self._span = _Span.of(feature_tools.dense(self.features.matrix()[self._states]))
