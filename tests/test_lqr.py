@@ -110,10 +110,22 @@ def test_autodiff_of_the_value():
     np.testing.assert_allclose(hessian, jax.jit(jax.jacfwd(lqr.exact_gradient))(gain), rtol=1e-8)
 
 
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("lqr", [tts.catalog.paper_lqr(), random_lqr(1)], ids=["paper", "random"])
-def test_sampled_oracles_match_the_mean_fields(lqr):
-    gain = GAIN / 3
+class AddedResidual(tts.LQR):
+    """The sign of G in the paper's section 3.2."""
+
+    def residual(self, theta, omega, x):
+        return jax.tree.map(jnp.negative, super().residual(theta, omega, x))
+
+
+class NoNextValue(tts.LQR):
+    """The paper's equation (76)."""
+
+    def residual(self, theta, omega, x):
+        return super().residual(theta, omega, (x[0], 0 * x[1]))
+
+
+def sampled_means(lqr, gain):
+    """Return the mean of H, and the largest z-score of G at the exact critic and a wrong one."""
     exact = lqr.exact_critic(gain)
     tilt = np.cov(np.random.default_rng(0).normal(size=(5, 6)))
     wrong = Critic(exact.average_cost + 1, exact.q_matrix + tilt, exact.whitener + tilt / 5)
@@ -129,13 +141,30 @@ def test_sampled_oracles_match_the_mean_fields(lqr):
         )
 
     *sampled, H = jax.jit(jax.vmap(oracles))(jax.random.split(jax.random.key(0), 100_000))
-    for omega, samples in zip((exact, wrong), sampled, strict=True):
-        for G, g in zip(samples, lqr.mean_residual(gain, omega), strict=True):
-            assert np.abs((G.mean(0) - g) / (G.std(0) / np.sqrt(len(G)))).max() < 4
+    return H.mean(0), max(
+        np.abs((G.mean(0) - g) / (G.std(0) / np.sqrt(len(G)))).max()
+        for omega, samples in zip((exact, wrong), sampled, strict=True)
+        for G, g in zip(jax.device_get(samples), lqr.mean_residual(gain, omega), strict=True)
+    )
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("misprint", [AddedResidual, NoNextValue])
+def test_each_misprint_fails_the_test_of_the_means(misprint):
+    paper = tts.catalog.paper_lqr()
+    assert sampled_means(misprint(paper.A, paper.B, 1, 1), GAIN / 3)[1] > 8
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("lqr", [tts.catalog.paper_lqr(), random_lqr(1)], ids=["paper", "random"])
+def test_sampled_oracles_match_the_mean_fields(lqr):
+    gain = GAIN / 3
+    exact, (h, score) = lqr.exact_critic(gain), sampled_means(lqr, gain)
+    assert score < 4
     assert max(np.abs(g).max() for g in lqr.mean_residual(gain, exact)) < 1e-10
     noise = lqr.noise_cov + lqr.exploration**2 * lqr.B @ lqr.B.T
     covariance = scipy.linalg.solve_discrete_lyapunov(lqr.A - lqr.B @ gain, noise)
-    np.testing.assert_allclose(2 * H.mean(0) @ covariance, jax.grad(lqr.value)(gain), rtol=1e-8)
+    np.testing.assert_allclose(2 * h @ covariance, jax.grad(lqr.value)(gain), rtol=1e-8)
 
 
 @pytest.mark.usefixtures("x64")

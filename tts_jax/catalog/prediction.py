@@ -19,7 +19,7 @@ WALK_FEATURES = {
 def random_walk(
     features: Any = "tabular", right: float = 0.5, *, left_reward: float = -1, **options: Any
 ) -> PolicyEvaluation:
-    """Return the five-state random walk of Sutton et al. (2009), which starts in the middle.
+    """Return the five-state random walk, which starts in the middle.
 
     Leaving on the right pays 1, and on the left `left_reward`. The behaviour goes either way
     equally often, and the target goes right, by action 1, with probability `right`. `features`

@@ -100,9 +100,9 @@ def sharp() -> Tracking:
 
 
 def polyak_lojasiewicz(initial: float = 3.0) -> Tracking:
-    """Return f = (θ² + 3 sin²θ)/2 (Karimi, Nutini and Schmidt), which is PL but not convex.
+    """Return f = (θ² + 3 sin²θ)/2, which is PL but not convex.
 
-    Its `gap` attains k^(−2/3), with the steps of `strongly_convex`.
+    Its `gap` attains k^(−2/3). Try `PowerLaw(1, 1, 23)` and `PowerLaw(8, 2 / 3, 23)`.
     """
     return Tracking("PL", initial)
 
