@@ -20,6 +20,7 @@ lint: $(VENV)/has-lint
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/engine.py
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python benchmarks/theory.py
 
 clean:
 	rm -rf $(VENV) build *.egg-info

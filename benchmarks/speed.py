@@ -10,12 +10,18 @@ SEEDS = 1024
 ROWS = [
     ("LSA, d = 2", "lsa", {"features": 2}, {}, 100_000, (8, 3, 1.5)),
     ("LQR 3x2, plain", "lqr", {"states": 3, "actions": 2}, {}, 100_000, (8, 3, 1.5)),
+    ("Actor-critic 32x4", "actor_critic", {"states": 32, "actions": 4}, {}, 100_000, (8, 2, 1.3)),
+    ("The same, 1e6 steps", "actor_critic", {"states": 32, "actions": 4}, {}, 10**6, (8, 2, 1.3)),
+    ("TDC, 8 features", "tdc", {"states": 32, "features": 8}, {}, 100_000, (8, 2, 1.3)),
     ("LQR 3x2, whitened", "lqr", {"states": 3, "actions": 2}, {"critic": "whitened"}, 100_000, ()),
     ("LSA, d = 5", "lsa", {"features": 5}, {}, 30_000, ()),
     ("LSA, d = 13", "lsa", {"features": 13}, {}, 10_000, ()),
     ("LQR 2x1, plain", "lqr", {"states": 2, "actions": 1}, {}, 100_000, ()),
     ("LQR 8x4, plain", "lqr", {"states": 8, "actions": 4}, {}, 30_000, ()),
     ("LQR 13x5, plain", "lqr", {"states": 13, "actions": 5}, {}, 20_000, ()),
+    ("Actor-critic 7x3", "actor_critic", {"states": 7, "actions": 3}, {}, 100_000, ()),
+    ("TDC, 3 features", "tdc", {"states": 11, "features": 3}, {}, 100_000, ()),
+    ("TDC, 64 features", "tdc", {"states": 256, "features": 64}, {}, 20_000, ()),
 ]
 
 
@@ -31,18 +37,20 @@ def ours(workload: str, options: dict, steps: int, backend: str = "fused") -> fl
         result = tts.run(algorithm, steps=steps, seeds=SEEDS, backend=backend, progress=False)
         assert not result.data["diverged"].any()
 
-    return workloads.seconds(study, repeats=4) / (steps * SEEDS) * 1e9
+    return workloads.seconds(study, repeats=4 if steps < 10**6 else 1) / (steps * SEEDS) * 1e9
 
 
 def compare() -> list[str]:
     """Print the table, and return the targets that were missed."""
+    import large_mdp
+    import own_problems
     import peers
 
     missed = []
     print("| Workload | fused | scan | plain JAX | Numba | C |\n|---|---|---|---|---|---|")
     for title, workload, sizes, options, steps, targets in ROWS:
         fused = ours(workload, sizes | options, steps)
-        scan = ours(workload, sizes | options, steps // 20, "scan")
+        scan = ours(workload, sizes | options, min(steps, 100_000) // 20, "scan")
         cells = [title, f"{fused:.1f}", f"{scan:.0f}"]
         for i, peer in enumerate((peers.plain_jax, peers.numba_loop, peers.c_loop)):
             if peer is peers.c_loop and not shutil.which("cc"):
@@ -53,6 +61,9 @@ def compare() -> list[str]:
             if targets and theirs / fused < targets[i]:
                 missed.append(f"{title}: under {targets[i]}x {peer.__name__}")
         print("|", " | ".join(cells), "|", flush=True)
+    for table in (own_problems, large_mdp):
+        print()
+        missed += table.compare()
     return missed
 
 

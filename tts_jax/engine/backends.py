@@ -52,6 +52,7 @@ class Compiled:
     audit: Batched
     measure: Batched
     finish: Batched
+    on_host: bool  # the steps run on the calling thread, and not on a JAX device
 
 
 class Vmapped:
@@ -135,12 +136,12 @@ def choose(
             advance = kernel(programs.advance, varying, MAX_INSTRUCTIONS)
         if isinstance(advance, Kernel):
             fused = [helper(program, carry) for program in readers]
-            return Compiled("fused", helper(programs.start, seed), advance, *fused)
+            return Compiled("fused", helper(programs.start, seed), advance, *fused, True)
         if backend == "fused":
             raise UnsupportedError(f'backend="fused" cannot compile {advance}; use backend="scan"')
         if patient or not isinstance(advance, TooLargeError):
             _report_fallback(group, str(advance))
-    return Compiled("scan", *map(vmapped, (programs.start, programs.advance, *readers)))
+    return Compiled("scan", *map(vmapped, (programs.start, programs.advance, *readers)), False)
 
 
 _vmapped = functools.lru_cache(maxsize=256)(Vmapped)
