@@ -63,10 +63,25 @@ def test_wide_sparse_data_are_tuned_without_a_matrix():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_an_outlying_row_counts_even_if_it_is_not_drawn(form, method):
+    X = np.random.default_rng(0).normal(size=(50_000, 4))
+    X[0] *= 300
+    problem = tts.LeastSquares(form(X), np.ones(len(X)))
+    estimate = tts.estimate_step_size(problem, method=method)
+    assert estimate.threshold == pytest.approx(tts.theory.max_step_size(problem), rel=0.01)
+
+
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("A", [np.diag([1, -0.1]), [[0, 1], [-1, 0]]])
 def test_a_mean_that_is_not_hurwitz_gets_no_step_size(A, method):
     with pytest.raises(ValueError, match=r"no stable step size.*not Hurwitz"):
         tts.estimate_step_size(tts.GaussianLinear(A, [1, 1]), method=method, max_samples=2**14)
+
+
+def test_a_refusal_does_not_ask_for_more_samples_than_the_method_can_hold():
+    with pytest.raises(ValueError, match="use method='matrix-free' and raise max_samples"):
+        tts.estimate_step_size(tts.GaussianLinear(-np.eye(16), np.ones(16)))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from tts_jax._warn import warn
 from tts_jax.algorithms.lsa import LSA
 from tts_jax.problems.base import LinearProblem, Problem
 from tts_jax.problems.finite_linear import matrices
-from tts_jax.tuning import matrix_free, plug_in
+from tts_jax.problems.least_squares import LeastSquares
+from tts_jax.tuning import long_rows, matrix_free, plug_in
 from tts_jax.tuning.stream import Replay, Stream
 
 # Up to this many unknowns, "auto" is "plug-in".
@@ -58,7 +59,8 @@ def estimate_step_size(
 
     Args:
         source: a `LinearProblem`, which is only sampled, or an array of shape (n, d, d) that
-            holds samples of A_t in the order in which they came.
+            holds samples of A_t in the order in which they came. The longest rows of a
+            `LeastSquares` count whether or not they are drawn.
         method: "plug-in" works from the samples' moments, at O(d⁴) a sample. "matrix-free" pushes
             a vector through `direction`, at the cost of a step. "auto" is "plug-in" up to d = 16.
         safety: the share of the threshold to take.
@@ -85,11 +87,13 @@ def estimate_step_size(
         if method == "auto":
             method = "plug-in" if size <= MAX_PLUG_IN_SIZE else "matrix-free"
         recorded = lsa.problem.As if isinstance(lsa.problem, Replay) else None
-        doubt = None
+        doubt, remedy = None, "raise max_samples" if recorded is None else "pass more samples"
         if method == "matrix-free":
             threshold = matrix_free.from_stream(stream, max_samples)
         elif recorded is None:
-            threshold, doubt = plug_in.from_stream(stream, _affordable(max_samples, size))
+            if (most := _affordable(max_samples, size)) < max_samples:
+                remedy = f"use method='matrix-free' and {remedy}"
+            threshold, doubt = plug_in.from_stream(stream, most)
         else:
             threshold, doubt = plug_in.from_matrices(recorded)
     count = stream.count if recorded is None else min(len(recorded), stream.count or math.inf)
@@ -97,8 +101,10 @@ def estimate_step_size(
         raise ValueError(
             f"{count:,} samples show no stable step size: the mean of A_t is not Hurwitz (an "
             "eigenvalue has a real part of zero or less), or is too nearly so to tell through the "
-            f"noise; if it is, {'raise max_samples' if recorded is None else 'pass more samples'}"
+            f"noise; if it is, {remedy}"
         )
+    if isinstance(lsa.problem, LeastSquares):
+        threshold = min(threshold, long_rows.ceiling(lsa.problem))
     if recorded is not None and count < MIN_RECORDED:
         doubt = doubt or "a rare large A_t, which would decide the threshold, may be missing"
     notes = (f"{count:,} samples are too few to trust: {doubt}",) if doubt else ()
