@@ -126,6 +126,13 @@ def test_a_sweep_says_which_settings_are_in_doubt(tmp_path):
         assert "2 of 4 settings" in ax.get_title(loc="left")
 
 
+def test_a_setting_that_runs_off_the_scale_is_ringed_at_the_top():
+    ax = drawn(tts.sweep(rotation_lsa, {"step_size": [0.005, 0.03]}, steps=1000, seeds=8).plot())
+    (ring,) = (line for line in ax.lines if line.get_marker() == "o")
+    assert ring.get_xdata() == [0.03]
+    assert ax.bbox.contains(*ring.get_transform().transform(ring.get_xydata())[0])
+
+
 def test_the_cap_is_owned_up_to_and_can_be_raised():
     axes = {"noise": np.linspace(0, 20, 800)}
     grid = tts.sweep(rotation_lsa, axes, steps=10, seeds=1, record=[10])

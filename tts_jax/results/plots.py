@@ -158,13 +158,16 @@ def _lines(
     for one, _ in settings if others or along != "step" else []:
         y = _drawable(one["mean"].values, scale)
         at = one[DOUBTED].values & (one[DOUBTED].ndim > 0 or np.arange(len(y)) == len(y) - 1)
-        _ring(ax, np.asarray(x)[at], y[at])
+        above = y > (ax.get_ylim()[1] if scale.log else np.inf)
+        _ring(ax, np.asarray(x)[at & ~above], y[at & ~above])
+        off_scale = np.asarray(x)[at & above]
+        _ring(ax, off_scale, np.full(len(off_scale), 0.98), transform=ax.get_xaxis_transform())
     return lines[:: math.ceil(len(lines) / MAX_LEGEND_ENTRIES)] + _theory(ax, settings, x, scale)
 
 
-def _ring(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
+def _ring(ax: Axes, x: np.ndarray, y: np.ndarray, **options: Any) -> None:
     if len(x):
-        ax.plot(x, y, "o", color="crimson", fillstyle="none", ms=8)
+        ax.plot(x, y, "o", color="crimson", fillstyle="none", ms=8, **options)
 
 
 def _theory(ax: Axes, settings: list[tuple[xr.Dataset, Any]], x: Any, scale: Scale) -> list[Any]:
