@@ -10,7 +10,7 @@ demo: $(VENV)/has-package
 	$(BIN)/python examples/demo.py figures
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -20,7 +20,9 @@ lint: $(VENV)/has-lint
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/scale.py
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python benchmarks/theory.py
+	$(BIN)/python benchmarks/tuners.py 100
 
 clean:
 	rm -rf $(VENV) build *.egg-info

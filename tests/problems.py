@@ -72,3 +72,9 @@ def result_from(curves, steps, diverged=None):
     variables = {"error": (("seed", "step"), curves), "diverged": ("seed", diverged)}
     data = xr.Dataset(variables, {"seed": np.arange(len(curves)), "step": steps})
     return tts.Result(data, {}, {}, {})
+
+
+def assert_same(actual, expected):
+    """Compare two results bit for bit."""
+    xr.testing.assert_identical(actual.data, expected.data)
+    np.testing.assert_equal(*(jax.tree.leaves_with_path(r._final) for r in (actual, expected)))

@@ -20,7 +20,7 @@ def edited(where, value):
 
 @pytest.fixture
 def _no_work(monkeypatch):
-    monkeypatch.setattr(study, "run_blocks", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr(study.Threads, "run", lambda *_: pytest.fail("work began"))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import xarray as xr
 
 import tts_jax as tts
 from tests.problems import BACKENDS, CRITICS, Clock, clock, paper_sgd, rotation_lsa
-from tts_jax.engine import blocks, study
+from tts_jax.engine import legs, workers
 from tts_jax.fusion import native
 
 both_backends = pytest.mark.parametrize("backend", BACKENDS)
@@ -48,8 +48,8 @@ def test_a_run_depends_on_its_seed_alone(backend, monkeypatch):
     whole = tts.run(paper_sgd(), steps=300, seeds=seeds, backend=backend)
     assert len(np.unique(whole.final["theta"][:, 0, 0])) == len(seeds)
 
-    monkeypatch.setattr(blocks, "CHUNK_SECONDS", 1e-6)
-    monkeypatch.setattr(study.joblib, "cpu_count", lambda: 3)
+    monkeypatch.setattr(legs, "CHUNK_SECONDS", 1e-6)
+    monkeypatch.setattr(workers.joblib, "cpu_count", lambda: 3)
     chosen = [206, 2**32 + 3]
     part = tts.run(paper_sgd(), steps=300, seeds=chosen, record=[300, 100, 77], backend=backend)
     at = {"seed": chosen, "step": [100, 300]}
@@ -89,13 +89,13 @@ class Counter(tts.Algorithm):
 @both_backends
 def test_steps_past_two_to_the_32(backend, monkeypatch):
     """Every chunk takes only its last 100 steps; `make bench` takes them all."""
-    spans, original = [], blocks._span
+    spans, original = [], legs.Runs.advance
 
-    def shortened(begin, end, checks):
+    def shortened(runs, carry, begin, end, check):
         spans.append((begin, end))
-        return original(max(begin, end - 100), end, checks)
+        return original(runs, carry, max(begin, end - 100), end, check)
 
-    monkeypatch.setattr(blocks, "_span", shortened)
+    monkeypatch.setattr(legs.Runs, "advance", shortened)
     record = [6, 2**31 + 6, 2**32, 2**32 + 6, 2**33 + 6]
     result = tts.run(Counter(), steps=record[-1], seeds=[9], record=record, backend=backend)
     data = result.data

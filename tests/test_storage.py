@@ -46,15 +46,16 @@ def test_any_names_and_labels_survive(tmp_path):
         def metrics(self, theta, omega):
             return dict.fromkeys(["loss/train", "‖θ‖²", "50%2F", ".", "leaf 0"], theta)
 
-    axes = {"a/b": ["", "é, <b>", "nan"], "on": [True, False]}
+    axes = {"a/b": ["", "é, <b>", "nan"], "is on": [True, False]}
     grid = tts.sweep(lambda **_: clock(Named()), axes, steps=3, seeds=1)
     assert_round_trip(grid, tmp_path / "names.nc")
+    assert_round_trip(grid.sel({"is on": True}), tmp_path / "names.nc")
 
 
 def test_the_file_says_how_it_was_made(result, tmp_path):
     result.save(tmp_path / "run.nc")
     plain = xr.load_dataset(tmp_path / "run.nc", engine="h5netcdf")
-    assert plain.attrs["tts_jax_format"] == 1
+    assert plain.attrs["tts_jax_format"] == 2
     np.testing.assert_array_equal(plain["error"], result.data["error"])
     (group,) = result.settings["algorithms"]
     assert group["algorithm"]["problem"]["A"] == [[1, -10], [10, 1]]

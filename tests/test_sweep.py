@@ -6,7 +6,7 @@ import xarray as xr
 
 import tts_jax as tts
 from tests.problems import BACKENDS, CRITICS, paper_sgd, rotation_lsa
-from tts_jax.engine import blocks, study
+from tts_jax.engine import blocks, workers
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -33,7 +33,7 @@ def test_blocks_cover_every_run_once(monkeypatch, cores, budget, sizes, seeds):
         return tts.sweep(rotation_lsa, axes, steps=20, seeds=seeds)
 
     expected = grid()
-    monkeypatch.setattr(study.joblib, "cpu_count", lambda: cores)
+    monkeypatch.setattr(workers.joblib, "cpu_count", lambda: cores)
     monkeypatch.setitem(blocks.BLOCK_BYTES, "fused", budget)
     actual = grid()
     xr.testing.assert_identical(actual.data, expected.data)

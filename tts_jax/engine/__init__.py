@@ -8,7 +8,14 @@ tracing     a function as a jaxpr that caches can recognise
 jaxprs      fingerprints and sizes of jaxprs
 rounding    float32 constants in the user's code
 backends    a jaxpr as a function of many runs: fused or scan
-blocks      a group cut into blocks, and one block run to the end
-workers     blocks on threads, with progress and Ctrl-C
+blocks      a group cut into blocks
+legs        one block, run in stretches after which it can be put down
+workers     blocks on threads and local devices, with progress and Ctrl-C
+remote      blocks on an executor
+parcels     settings as bytes for another process
+ledger      where legs are handed in
+tables      finished blocks, gathered into the arrays of a result
+checkpoint  legs in a file
+identity    what tells one study from another
 provenance  the settings and versions that a result carries
 """

@@ -27,7 +27,7 @@ class Group:
     `arrays[i]` stacks leaf `slots[i]` over the settings, or has length 1 if they all agree.
     """
 
-    structure: Hashable
+    structure: tuple[Hashable, ...]  # the treedef, and the kind of each leaf
     first: Setting
     positions: np.ndarray  # of the settings, in the flattened grid
     slots: list[int]
@@ -94,7 +94,7 @@ def group_settings(
             return np.shape(leaf), getattr(leaf, "dtype", np.dtype(float))
         return type(leaf), leaf if isinstance(leaf, int | float | str) else id(leaf)
 
-    members: dict[Hashable, list[int]] = {}
+    members: dict[tuple[Hashable, ...], list[int]] = {}
     for position in positions:
         treedef, leaves = settings[position]
         members.setdefault((treedef, *map(kind, leaves)), []).append(position)

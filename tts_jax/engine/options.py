@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import psutil
 
-from tts_jax._arguments import whole_number
+from tts_jax._arguments import one_of, whole_number
 from tts_jax._precision import is_key
 
 MAX_STEPS = 2**53  # schedules get k as a float64
@@ -25,7 +25,8 @@ def check_memory(needed: int, what: str) -> None:
     if 3 * needed > 2 * free:
         raise MemoryError(
             f"{what} would take {needed / 1e9:,.1f} GB, too much for the {free / 1e9:,.1f} GB of "
-            "free memory; use fewer seeds, a shorter record, fewer metrics or smaller axes"
+            "free memory; use fewer seeds, a shorter record, fewer metrics or smaller axes, "
+            'or keep="summary"'
         )
 
 
@@ -55,6 +56,11 @@ def log_steps(last: int) -> np.ndarray:
     """Return 0, about ten steps a decade with every power of ten among them, and the last."""
     steps = {round(10 ** (tenth / 10) * 10**decade) for decade in range(16) for tenth in range(10)}
     return np.array(sorted({0, last, *(step for step in steps if step < last)}))
+
+
+def as_dtype(dtype: Any) -> str:
+    """Take a name, or a type of NumPy or JAX."""
+    return one_of("dtype", getattr(dtype, "__name__", str(dtype)), ["float64", "float32"])
 
 
 def as_metrics(metrics: Any) -> tuple[str, ...] | None:

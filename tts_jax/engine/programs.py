@@ -49,11 +49,15 @@ class Programs:
     available: tuple[str, ...]  # every metric that the algorithm offers
     unchecked: int  # the number of entries that only `audit` checks
 
+    @property
+    def state_size(self) -> int:
+        return sum(x.size for x in self.start.jaxpr.out_avals)
+
 
 _built_in: dict[Hashable, Programs] = {}
 
 
-def programs_for(group: Group, metrics: tuple[str, ...] | None) -> Programs:
+def programs_for(group: Group, metrics: tuple[str, ...] | None, dtype: str = "float64") -> Programs:
     if not group.is_built_in():
         with afresh():
             return _trace_programs(group, metrics)

@@ -26,17 +26,21 @@ def versions() -> dict[str, str]:
     return installed | {"python": platform.python_version()}
 
 
-def settings(steps: int, axes: dict[str, np.ndarray], jobs: list[Job]) -> dict[str, Any]:
+def settings(axes: dict[str, np.ndarray], jobs: list[Job], backends: list[str]) -> dict[str, Any]:
+    study = jobs[0].study
     algorithms = [
         {
             "positions": job.group.positions.tolist(),
-            "backend": job.compiled.backend,
+            "backend": backend,
             "algorithm": _describe_group(job.group),
         }
-        for job in jobs
+        for job, backend in zip(jobs, backends, strict=True)
     ]
+    counted = np.array_equal(study.seeds, np.arange(len(study.seeds)))
     return {
-        "steps": steps,
+        "steps": study.steps,
+        "seeds": len(study.seeds) if counted else _describe(study.seeds),
+        "dtype": study.dtype,
         "stream_version": STREAM_VERSION,
         "axes": {name: labels.tolist() for name, labels in axes.items()},
         "algorithms": algorithms,

@@ -1,23 +1,27 @@
 """`run` and `sweep`."""
 
+import contextlib
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-import joblib
-import numpy as np
-import xarray as xr
 
 from tts_jax._arguments import check_instance, one_of, whole_number
 from tts_jax._precision import float64_scope
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.engine import blocks, options, provenance
+from tts_jax.engine.checkpoint import Checkpoint, as_path
 from tts_jax.engine.groups import Group, Setting, flatten, group_settings
+from tts_jax.engine.identity import Identity
+from tts_jax.engine.ledger import Ledger
 from tts_jax.engine.programs import Programs, programs_for
-from tts_jax.engine.workers import run_blocks
-from tts_jax.results.final import gather_final
+from tts_jax.engine.remote import Cluster, as_executor
+from tts_jax.engine.tables import Summaries, Tables
+from tts_jax.engine.workers import Threads
+from tts_jax.results import tally
 from tts_jax.results.predictions import Predictions
 from tts_jax.results.result import Result, warn_of_runs
 
@@ -33,9 +37,13 @@ def run(
     record: Iterable[int] | None = None,
     metrics: str | Iterable[str] | None = None,
     backend: str = "auto",
+    dtype: Any = "float64",
+    keep: str = "runs",
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Any = None,
     progress: bool | None = None,
 ) -> Result:
-    """Run an algorithm once for each seed, in float64.
+    """Run an algorithm once for each seed.
 
     Args:
         steps: the number of samples that each run takes.
@@ -46,6 +54,13 @@ def run(
         metrics: the names of those to record. By default, all.
         backend: "fused" compiles one native loop, and raises if it cannot. "scan" is XLA's loop
             over `vmap(step)`. "auto" is "fused" where that applies.
+        dtype: "float32" does the arithmetic of a step in single precision.
+        keep: "summary" keeps statistics in place of the runs, so that memory does not grow with
+            the seeds.
+        checkpoint: a file in which to save progress. The same call then carries on from it, and
+            one with more steps or more seeds extends it.
+        executor: a `concurrent.futures.Executor`, or a Dask client, on which to run. By default
+            a study uses every core, or every local GPU.
         progress: whether to show a bar. By default one appears in a terminal or a notebook.
 
     >>> import tts_jax as tts
@@ -62,6 +77,10 @@ def run(
         record=record,
         metrics=metrics,
         backend=backend,
+        dtype=dtype,
+        keep=keep,
+        checkpoint=checkpoint,
+        executor=executor,
         progress=progress,
     )
 
@@ -75,6 +94,10 @@ def sweep(
     record: Iterable[int] | None = None,
     metrics: str | Iterable[str] | None = None,
     backend: str = "auto",
+    dtype: Any = "float64",
+    keep: str = "runs",
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Any = None,
     progress: bool | None = None,
 ) -> Result:
     """Run `build(**point)` at every point of a grid. The options are those of `run`.
@@ -93,31 +116,46 @@ def sweep(
         raise TypeError("build must be a function that returns an algorithm; tts.run takes one")
     steps = whole_number("steps", steps, 1, options.MAX_STEPS)
     backend = one_of("backend", backend, ["auto", "fused", "scan"])
+    kind = Summaries if one_of("keep", keep, ["runs", "summary"]) == "summary" else Tables
     grid, wanted = options.as_axes(axes), options.as_metrics(metrics)
     seeds, record = options.as_seeds(seeds), options.as_record(record, steps)
+    study = blocks.Study(steps, seeds, record, options.as_dtype(dtype))
+    path = None if checkpoint is None else as_path(checkpoint)
+    workers = Threads() if executor is None else Cluster(as_executor(executor), wanted, backend)
+
     count = math.prod(len(axis.values) for axis in grid.values())
     size = f"{count:,} settings × {len(seeds):,} seeds × {len(record):,} recorded steps"
-    options.check_memory(count * (SETTING_BYTES + 8 * len(seeds) * len(record)), size)
+    per_metric = kind.curves_kept(len(seeds)) * len(record)
+    options.check_memory(count * (SETTING_BYTES + 8 * per_metric), size)
 
     # `build` runs under the caller's JAX settings, so that it gives what it would give them.
     settings = _build_settings(build, grid)
     with float64_scope():
-        plans = list(_plan(settings, wanted))
+        plans = list(_plan(settings, wanted, study.dtype))
         probes = options.log_steps(steps - 1)
         algorithms = [jax.tree.unflatten(*setting) for setting in settings]
         for algorithm in algorithms:
             algorithm.check(probes)
-    names = _metric_names([programs for _, programs in plans], wanted, grid)
-    final = max(sum(x.size for x in programs.finish.jaxpr.out_avals) for _, programs in plans)
-    options.check_memory(8 * count * len(seeds) * (final + len(record) * len(names)), size)
+    names = _metric_names([programs for _, programs in plans], wanted, grid, kind is Summaries)
+    state = max(sum(x.size for x in programs.finish.jaxpr.out_avals) for _, programs in plans)
+    options.check_memory(
+        8 * count * (state * kind.runs_kept(len(seeds)) + per_metric * len(names)), size
+    )
 
-    # A metric that a setting does not have stays NaN.
-    tables = {name: np.full((count, len(seeds), len(record)), np.nan) for name in names}
-    study = blocks.Study(steps, seeds, record, tables, *np.zeros((2, count, len(seeds)), bool))
     jobs = [blocks.prepare(study, group, programs, backend) for group, programs in plans]
-    cores = joblib.cpu_count()
-    run_blocks([block for job in jobs for block in blocks.cut(job, cores)], cores, progress)
-    result = _result(study, jobs, {name: axis.labels for name, axis in grid.items()}, algorithms)
+    shapes, backends = zip(*map(workers.plan, jobs), strict=True)
+    work = list(itertools.chain(*map(blocks.cut, jobs, shapes)))
+    labels = {name: axis.labels for name, axis in grid.items()}
+    tables = kind(jobs, names, labels)
+    if path is None:
+        workers.run(Ledger(work, tables, None), progress)
+    else:
+        with contextlib.closing(Checkpoint(path, jobs, Identity(jobs, labels))) as saved:
+            workers.run(Ledger(saved.plan(work), tables, saved), progress)
+
+    final, made = tables.final(), provenance.settings(labels, jobs, list(backends))
+    predictions = Predictions.of(algorithms, record, final)
+    result = Result(tables.data(), final, made, dict(provenance.versions()), predictions)
     warn_of_runs(result)
     return result
 
@@ -141,41 +179,25 @@ def _build_settings(
 
 
 def _plan(
-    settings: list[Setting], metrics: tuple[str, ...] | None
+    settings: list[Setting], metrics: tuple[str, ...] | None, dtype: str
 ) -> Iterator[tuple[Group, Programs]]:
     for group in group_settings(settings, range(len(settings)), floats=True):
         try:
-            plans = [(group, programs_for(group, metrics))]
+            plans = [(group, programs_for(group, metrics, dtype))]
         except jax.errors.JAXTypeError:
             # The user's code needs the value of a float field, as in `if self.noise > 0`.
             groups = group_settings(settings, group.positions, floats=False)
-            plans = [(part, programs_for(part, metrics)) for part in groups]
+            plans = [(part, programs_for(part, metrics, dtype)) for part in groups]
         yield from plans
 
 
 def _metric_names(
-    programs: list[Programs], wanted: tuple[str, ...] | None, axes: Iterable[str]
+    programs: list[Programs], wanted: tuple[str, ...] | None, axes: Iterable[str], summary: bool
 ) -> list[str]:
     available = dict.fromkeys(name for p in programs for name in p.available)
     names = [one_of("metrics", name, available) for name in wanted or available]
     for name in set(names).intersection(axes):
         raise ValueError(f"axes has the key {name!r}, which is also a metric; rename the axis")
+    for name in tally.reserved_names(names) & {*names, *axes} if summary else ():
+        raise ValueError(f'keep="summary" needs the name {name!r}; rename that axis or metric')
     return names
-
-
-def _result(
-    study: blocks.Study,
-    jobs: list[blocks.Job],
-    axes: dict[str, np.ndarray],
-    algorithms: list[Algorithm],
-) -> Result:
-    dims, shape = (*axes, "seed"), (*map(len, axes.values()), len(study.seeds))
-    metrics = {name: ((*dims, "step"), x.reshape(*shape, -1)) for name, x in study.metrics.items()}
-    data = xr.Dataset(
-        metrics | {"diverged": (dims, study.diverged.reshape(shape))},
-        axes | {"seed": study.seeds, "step": study.record},
-    )
-    final = gather_final([(job.group.positions, job.iterates()) for job in jobs], shape)
-    settings = provenance.settings(study.steps, axes, jobs)
-    predictions = Predictions.of(algorithms, study.record, final)
-    return Result(data, final, settings, dict(provenance.versions()), predictions)

@@ -1,50 +1,108 @@
-"""Blocks on threads, with a progress bar and prompt Ctrl-C.
+"""Blocks on threads and local devices, with a progress bar and prompt Ctrl-C.
 
 Kernels and XLA release the GIL. The calling thread only waits, so it is always free to take a
 signal, even while a worker compiles.
 """
 
+import collections
 import contextlib
+import functools
+import itertools
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import joblib
 from tqdm import tqdm
 
 from tts_jax._precision import float64_scope
-from tts_jax.engine.blocks import Block, run_block
+from tts_jax.engine.blocks import Block, Job, block_shape
+from tts_jax.engine.ledger import Ledger
+from tts_jax.engine.legs import Leg, run_block
 from tts_jax.fusion import STACK_BYTES
+
+T = TypeVar("T")
 
 _stack_size_lock = threading.Lock()
 
 
-def run_blocks(blocks: Sequence[Block], workers: int, progress: bool | None) -> None:
-    stop, done = threading.Event(), [0] * len(blocks)
-    device = jax.config.values["jax_default_device"]  # like the scope, it belongs to one thread
+class Threads:
+    """This process. It uses every local device, unless the caller has set a default one."""
 
-    def work(i: int) -> None:
-        with float64_scope(), jax.default_device(device):
-            for samples in run_block(blocks[i]):
-                done[i] += samples
-                if stop.is_set():
+    def __init__(self) -> None:
+        chosen = jax.config.values["jax_default_device"]
+        self._devices = jax.local_devices() if chosen is None else [chosen]
+
+    def plan(self, job: Job) -> tuple[tuple[int, int], str]:
+        """Return the shape of a job's blocks, and the back end that will run them."""
+        return block_shape(job, self._count(job), is_accelerated(job)), job.compiled.backend
+
+    def run(self, ledger: Ledger, progress: bool | None) -> None:
+        jobs = {id(block.job): block.job for block in ledger.blocks}.values()
+        count, stop = max(map(self._count, jobs)), threading.Event()
+        queue = collections.deque(ledger.blocks[count:])
+
+        def work(block: Block) -> None:
+            while not stop.is_set():
+                position, keep_last = ledger.take_up(block), ledger.checkpoint is not None
+                for event in run_block(block, position, ledger.leg_seconds, keep_last):
+                    if stop.is_set():
+                        return
+                    if isinstance(event, Leg):
+                        ledger.hand_in(block, event)
+                    else:
+                        ledger.reached[block] = event
+                try:
+                    block = queue.popleft()
+                except IndexError:
                     return
 
-    total = sum(block.job.study.steps * len(block.settings) * len(block.seeds) for block in blocks)
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="tts_jax")
+        tasks = [functools.partial(work, block) for block in ledger.blocks[:count]]
+        try:
+            with progress_bar(ledger, progress) as show:
+                _on_threads(tasks, self._devices, show)
+        finally:
+            stop.set()
+
+    def _count(self, job: Job) -> int:
+        if is_accelerated(job):
+            return len(self._devices)
+        return max(joblib.cpu_count(), 1 if job.compiled.on_host else len(self._devices))
+
+
+def is_accelerated(job: Job) -> bool:
+    return not job.compiled.on_host and jax.device_put(0).device.platform != "cpu"
+
+
+def on_a_thread(task: Callable[[], T]) -> T:
+    """Call a function with the stack and the JAX settings that programs need."""
+    return _on_threads([task], [jax.config.values["jax_default_device"]], lambda: None)[0]
+
+
+def _on_threads(
+    tasks: Sequence[Callable[[], T]], devices: Sequence[Any], meanwhile: Callable[[], object]
+) -> list[T]:
+    def call(task: Callable[[], T], device: Any) -> T:
+        with float64_scope(), jax.default_device(device):  # both belong to one thread
+            return task()
+
+    pool = ThreadPoolExecutor(len(tasks), thread_name_prefix="tts_jax")
     try:
-        with _bar(total, progress) as bar:
-            with _large_stacks():
-                pending = {pool.submit(work, i) for i in range(len(blocks))}
-            while pending:
-                finished, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
-                for future in finished:
-                    future.result()
-                bar.update(sum(done) - bar.n)
+        with _large_stacks():
+            futures = list(
+                map(pool.submit, itertools.repeat(call), tasks, itertools.cycle(devices))
+            )
+        pending = set(futures)
+        while pending:
+            finished, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
+            for future in finished:
+                future.result()
+            meanwhile()
+        return [future.result() for future in futures]
     finally:
-        stop.set()
         pool.shutdown(wait=False, cancel_futures=True)
 
 
@@ -58,9 +116,16 @@ def _large_stacks() -> Iterator[None]:
             threading.stack_size(usual)
 
 
-def _bar(total: int, progress: bool | None) -> Any:
+@contextlib.contextmanager
+def progress_bar(ledger: Ledger, progress: bool | None) -> Iterator[Callable[[], object]]:
     """By default a bar appears in a terminal or a notebook, once a study has taken a second."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    shown = watched if progress is None else progress
-    delay = 1 if progress is None else 0
-    return tqdm(total=total, unit=" samples", unit_scale=True, disable=not shown, delay=delay)
+    with tqdm(
+        total=sum(block.job.study.steps * block.size for block in ledger.blocks),
+        initial=ledger.samples(),
+        unit=" samples",
+        unit_scale=True,
+        disable=not (watched if progress is None else progress),
+        delay=1 if progress is None else 0,
+    ) as bar:
+        yield lambda: bar.disable or bar.update(ledger.samples() - bar.n)

@@ -1,6 +1,7 @@
 """What the algorithms ask of a problem."""
 
 import abc
+import dataclasses
 import zlib
 from typing import Any
 
@@ -49,6 +50,10 @@ class Sealed(eqx.Module):
                 f"this {name} was changed after it was built, as by eqx.tree_at, so its exact "
                 f"answers are stale; build a new {name}(...)"
             )
+
+    def is_derived(self, field: dataclasses.Field[Any]) -> bool:
+        """Tell whether a built-in field was solved for, so that other machines may round it."""
+        return not field.repr or field.name == "optimum"
 
     def _sum_inputs(self) -> np.ndarray:
         checksum = 0

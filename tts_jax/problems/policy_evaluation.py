@@ -13,6 +13,7 @@ trace z = ρ(γλ z + φ), which is ρφ for λ = 0, a step moves θ and the aux
 both at once, the second times η. `td_solution` defines A, b, C and the MSPBE.
 """
 
+import dataclasses
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -184,6 +185,10 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
         self.solution = TDSolution.from_log(now, float(self.discount) * then, rewards, ratios)
 
     # The samples and the updates, which serve both kinds of algorithm.
+
+    def is_derived(self, field: dataclasses.Field[Any]) -> bool:
+        logged = self.mdp is None and field.name == "experience"
+        return super().is_derived(field) and not logged
 
     def init_sample(self, key: Array) -> Transition:
         trace = None if self.trace_decay is None else jnp.zeros(self.features.shape[1])

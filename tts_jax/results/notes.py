@@ -20,6 +20,7 @@ from tts_jax.results.predictions import (
     THRESHOLD,
     Predictions,
 )
+from tts_jax.results.statistics import seed_count
 
 # A tuned step size has collapsed at this share of the threshold or, if that is unknown, after this
 # many halvings.
@@ -121,7 +122,7 @@ def _bias(predictions: Predictions, data: xr.Dataset) -> Iterator[Note]:
     if not (biases > 0).any():
         return
     if "error" in data.data_vars:
-        errors = data["error"].values[..., -1].mean(-1).ravel()
+        errors = data["error"].values[..., -1].sum(-1).ravel() / seed_count(data)
     else:
         errors = predictions.column("error", 1)[:, -1]
     limits = np.where(predictions.column(BATCHES) > 0, MAX_BIAS_OF_INTERVALS, MAX_BIAS)

@@ -13,13 +13,11 @@ from typing import Any
 import numpy as np
 
 from tts_jax._arguments import real_array
-from tts_jax.results.statistics import t_quantile
+from tts_jax.results.statistics import Survivors, t_quantile
 
 RESAMPLES = 1000
 # A factor of ten, with slack for recorded steps that were rounded.
 DECADE = 10.1
-# More runs than this are resampled in this many groups, which bounds the cost.
-MAX_GROUPS = 1024
 # With fewer runs the largest 5% cannot tell a heavy tail from chance.
 MIN_RUNS_FOR_TAILS = 60
 
@@ -110,46 +108,43 @@ def _ends(window: Any) -> tuple[float, float]:
 
 
 @np.errstate(all="ignore")
-def fit_rate(values: np.ndarray, diverged: np.ndarray, design: Design, survivors: bool) -> Rate:
-    """Fit one setting, from its values over (seed, step)."""
-    steps = design.steps[design.window]
+def fit_rate(runs: Survivors, design: Design, survivors: bool) -> Rate:
+    """Fit one setting. Unless `survivors` is set, it must have lost no run."""
+    steps, count, groups = design.steps[design.window], int(runs.sizes.sum()), len(runs.sizes)
     answer = functools.partial(
-        Rate, window=(int(steps[0]), int(steps[-1])), lost=float(diverged.mean())
+        Rate, window=(int(steps[0]), int(steps[-1])), lost=runs.lost / (count + runs.lost)
     )
     notes = []
-    if diverged.any():
-        lost = f"{diverged.sum()} of {len(diverged)} runs were lost (diverged)"
-        if not survivors or diverged.all():
-            hint = "" if diverged.all() else "; survivors=True fits the others"
+    if runs.lost:
+        lost = f"{runs.lost} of {count + runs.lost} runs were lost (diverged)"
+        if not survivors or not count:
+            hint = "; survivors=True fits the others" if count else ""
             return answer(np.nan, np.nan, np.nan, notes=(f"{lost}, so there is no rate{hint}",))
-        values = values[~diverged]
         notes.append(f"{lost}; the slope is that of the survivors alone")
-    mean = values.mean(0)
+    mean = runs.sums.sum(0) / count
     if not (np.isfinite(mean) & (mean > 0))[design.window].all():
         notes.append("the mean is not positive and finite throughout the window, so it has no rate")
         return answer(np.nan, np.nan, np.nan, notes=tuple(notes))
 
-    resample = _resampler(values)
+    resample = _resampler(runs)
     slope = float(design.slopes(mean[design.window], design.window))
     error = np.std(design.slopes(resample(design.window), design.window))
-    radius = float(t_quantile(len(values)) * _unbias(len(values)) * error)
+    radius = float(t_quantile(groups) * _unbias(groups) * error)
     if not math.isfinite(radius):
         notes.append("too few runs, or too noisy a mean, for an interval; use more seeds")
     doubts = (
-        _transient(mean, resample, design, len(values)),
+        _transient(mean, resample, design, groups),
         _stalled(mean, abs(slope) - np.nan_to_num(radius), design),
-        _heavy_tailed(values[:, design.window]),
+        _heavy_tailed(runs.largest[:, design.window], count),
     )
     return answer(slope, slope - radius, slope + radius, notes=(*notes, *filter(None, doubts)))
 
 
-def _resampler(values: np.ndarray) -> Any:
+def _resampler(runs: Survivors) -> Any:
     """Return a function that gives the bootstrap's mean curves on some of the steps."""
-    groups = min(len(values), MAX_GROUPS)
-    edges = np.arange(groups + 1) * len(values) // groups
-    sums, weights = np.add.reduceat(values, edges[:-1]), _multiplicities(groups)
-    sizes = weights @ np.diff(edges)
-    return lambda part: weights @ sums[:, part] / sizes[:, None]
+    weights = _multiplicities(len(runs.sizes))
+    sizes = weights @ runs.sizes
+    return lambda part: weights @ runs.sums[:, part] / sizes[:, None]
 
 
 @functools.lru_cache(maxsize=4)
@@ -193,11 +188,11 @@ def _stalled(mean: np.ndarray, least_slope: float, design: Design) -> str | None
     return None
 
 
-def _heavy_tailed(values: np.ndarray) -> str | None:
+def _heavy_tailed(values: np.ndarray, runs: int) -> str | None:
     """Apply Hill's estimator to the largest 5%. Below an index of 2 there is no variance."""
-    if len(values) < MIN_RUNS_FOR_TAILS:
+    if runs < MIN_RUNS_FOR_TAILS:
         return None
-    count = len(values) // 20
+    count = min(runs // 20, len(values) - 1)
     top = np.partition(values, -count - 1, axis=0)[-count - 1 :]
     index = 1 / np.mean(np.log(top[1:] / top[0]))
     if not 0 < index < 2:

@@ -36,6 +36,9 @@ class Result:
     (*axes, "seed"). A lost run's metrics are inf from then on, and so is their mean. Where a
     method takes `survivors=True`, it uses only the runs that were never lost. Where it is
     given no metric, it takes the first.
+
+    Under `keep="summary"`, "group" stands for "seed": the variables hold sums over groups of
+    runs, whose sizes are the coordinate `runs`.
     """
 
     data: xr.Dataset
@@ -47,6 +50,8 @@ class Result:
     @property
     def final(self) -> dict[str, Any]:
         """The last states, such as `final["theta"]`, as NumPy arrays led by (*axes, seed)."""
+        if statistics.is_summary(self.data):
+            raise ValueError('keep="summary" holds no final states; run with keep="runs"')
         return nest(self._final)
 
     @property
@@ -239,7 +244,7 @@ class Result:
     @functools.cached_property
     def _grid(self) -> xr.DataArray:
         """The number of each setting, over the axes."""
-        template = self.data["diverged"].isel(seed=0, drop=True)
+        template = statistics.lost_count(self.data)
         return template.copy(data=np.arange(template.size).reshape(template.shape))
 
     @functools.cached_property
@@ -281,9 +286,8 @@ class Result:
     def _rates(self, metric: str, window: Any, log_power: float, survivors: bool) -> list[Rate]:
         """Fit each setting, in the order of the flattened grid."""
         design = Design.choose(self.data["step"].values, window, log_power)
-        values, diverged = self.data[metric].values, self.data["diverged"].values
-        points = np.ndindex(diverged.shape[:-1])
-        rates = (fit_rate(values[i], diverged[i], design, survivors) for i in points)
+        settings = statistics.survivors_by_setting(self.data, metric)
+        rates = (fit_rate(runs, design, survivors) for runs in settings)
         pairs = zip(rates, self._notes_by_setting(), strict=True)
         return [dataclasses.replace(rate, notes=rate.notes + more) for rate, more in pairs]
 

@@ -13,7 +13,7 @@ import xarray as xr
 from tts_jax.results.final import Leaves
 from tts_jax.results.predictions import Columns
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Contents = tuple[xr.Dataset, Leaves, dict[str, Any], dict[str, str], Columns]
 
@@ -68,9 +68,9 @@ def read(path: str | os.PathLike[str]) -> Contents:
 def _check_version(source: Path, version: int | None) -> None:
     if version is None:
         raise ValueError(f"{source} is a netCDF file, but not one that Result.save wrote")
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise ValueError(
-            f"{source} has format version {version}, and this release reads {FORMAT_VERSION}; "
+            f"{source} has format version {version}, and this release reads 1 to {FORMAT_VERSION}; "
             "upgrade tts_jax"
         )
 
@@ -80,10 +80,15 @@ _STATES, _THEORY = "final+states", "linear+theory"
 
 
 def _write_group(path: Path, data: xr.Dataset, **options: Any) -> None:
-    # netCDF forbids some characters in names, such as the slash in "loss/train".
-    data = _renamed(data, lambda name: urllib.parse.quote(name, safe=" ").replace(".", "%2E"))
+    # netCDF forbids some characters in names, such as the slash in "loss/train". And it lists
+    # the coordinates that are not dimensions with spaces between them.
+    listed = set(data.coords) - set(data.dims)
+    data = _renamed(
+        data, lambda name: urllib.parse.quote(name, " " * (name not in listed)).replace(".", "%2E")
+    )
     # HDF5 has no checksum for text of varying length.
-    numeric = (name for name, x in data.items() if x.size and x.dtype.kind not in "OU")
+    variables = data.variables.items()
+    numeric = (name for name, x in variables if x.size and x.ndim and x.dtype.kind not in "OU")
     checksums = {name: {"fletcher32": True} for name in numeric}
     data.to_netcdf(path, engine="h5netcdf", encoding=checksums, **options)
 

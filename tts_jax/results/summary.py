@@ -47,12 +47,18 @@ def theory_rows(predictions: Predictions) -> list[tuple[str, str]]:
 
 
 def rows(data: xr.Dataset, settings: dict[str, Any], backend: str) -> list[tuple[str, str]]:
-    diverged = data["diverged"]
+    diverged, lost = data["diverged"], statistics.lost_count(data)
+    seeds, steps = statistics.seed_count(data), settings["steps"]
+    manner = [f"{backend} back end", *["float32"] * (settings.get("dtype") == "float32")]
+    manner += ["summary only"] * statistics.is_summary(data)
     methods = [group["algorithm"] for group in settings["algorithms"]]
     lines = [
         ("algorithm", ", ".join(dict.fromkeys(map(_name, methods)))),
-        ("runs", f"{data.sizes['seed']:,} seeds × {settings['steps']:,} steps, {backend} back end"),
-        ("lost", f"{int(diverged.sum()):,} of {diverged.size:,} ({float(diverged.mean()):.2%})"),
+        ("runs", f"{seeds:,} seeds × {steps:,} steps, {', '.join(manner)}"),
+        (
+            "lost",
+            f"{int(lost.sum()):,} of {lost.size * seeds:,} ({float(lost.mean()) / seeds:.2%})",
+        ),
     ]
     for axis in diverged.dims[:-1]:
         values = [short(value) for value in data[axis].values.tolist()]

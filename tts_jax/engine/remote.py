@@ -1,0 +1,157 @@
+"""Blocks on a `concurrent.futures.Executor`, a leg at a time.
+
+A task holds all that it needs and changes nothing, so an executor may run it again elsewhere.
+"""
+
+import collections
+import dataclasses
+import math
+import os
+import uuid
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from typing import Any
+
+import joblib
+
+from tts_jax._precision import float64_scope
+from tts_jax.engine import parcels, provenance
+from tts_jax.engine.blocks import Block, Job, Study, block_shape, prepare
+from tts_jax.engine.ledger import Ledger
+from tts_jax.engine.legs import Leg, Position, run_block
+from tts_jax.engine.programs import programs_for
+from tts_jax.engine.workers import is_accelerated, on_a_thread, progress_bar
+
+# This bounds the work that a lost worker wastes, and what goes on after Ctrl-C.
+LEG_SECONDS = 10
+# An executor does not tell how many workers it has, or will have. So a job is cut into as many
+# blocks as are worth sending, each with this many samples and runs: on a processor, on a GPU.
+LEAST_SAMPLES, LEAST_RUNS, MAX_BLOCKS = 1e8, (16, 2**16), 4096
+# What the blocks under way may hold in the calling process.
+HELD_BYTES = 2**30
+
+_THIS_IMPORT = uuid.uuid4()
+
+
+def as_executor(executor: Any) -> Executor:
+    if not isinstance(executor, Executor):
+        if not hasattr(executor, "get_executor"):
+            raise TypeError(
+                f"executor is {executor!r:.60}; it must be a concurrent.futures.Executor, or a "
+                "Client of dask.distributed"
+            )
+        return executor.get_executor(pure=False)
+    return executor
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """What a worker needs to make a job of its own."""
+
+    parcel: bytes
+    arrays: list[Any]
+    study: Study
+    metrics: tuple[str, ...] | None
+    backend: str
+    sender: tuple[uuid.UUID, int]
+    versions: dict[str, str]
+
+    def job(self, settings: int, **choices: Any) -> Job:
+        if self.sender[0] == _THIS_IMPORT and self.sender[1] != os.getpid():
+            raise ValueError(
+                "executor forks its workers, and JAX hangs in a forked process; make it with "
+                'mp_context=multiprocessing.get_context("spawn")'
+            )
+        for name in ("tts_jax", "jax"):
+            if (theirs := provenance.versions()[name]) != self.versions[name]:
+                raise ValueError(
+                    f"a worker of executor has {name} {theirs} and the caller has "
+                    f"{self.versions[name]}, so their draws may differ; install the same"
+                )
+        group = parcels.unpack(self.parcel, self.arrays)
+        group = dataclasses.replace(group, positions=group.positions[:settings])
+        with float64_scope():
+            programs = programs_for(group, self.metrics, self.study.dtype)
+        return prepare(self.study, group, programs, self.backend, **choices)
+
+
+class Cluster:
+    def __init__(self, executor: Executor, metrics: tuple[str, ...] | None, backend: str):
+        self._executor, self._metrics, self._backend = executor, metrics, backend
+        self._orders: dict[int, Order] = {}
+
+    def plan(self, job: Job) -> tuple[tuple[int, int], str]:
+        """Ask a worker for the shape and the back end, which depend on its hardware."""
+        sender, versions = (_THIS_IMPORT, os.getpid()), provenance.versions()
+        parcel, arrays = parcels.pack(job.group), job.group.arrays
+        order = Order(parcel, arrays, job.study, self._metrics, self._backend, sender, versions)
+        future = self._executor.submit(_plan, order, len(job.group.positions), joblib.cpu_count())
+        try:
+            shape, backend = future.result()
+        finally:
+            future.cancel()
+        # A block alone might seem too short to fuse. "auto" has warned already if it must.
+        self._orders[id(job)] = dataclasses.replace(order, backend=backend)
+        return shape, backend
+
+    def run(self, ledger: Ledger, progress: bool | None) -> None:
+        waiting, running = collections.deque(ledger.blocks), dict[Future[Leg], Block]()
+        room = HELD_BYTES
+
+        def send(block: Block, position: Position | None) -> None:
+            order, (settings, seeds) = self._orders[id(block.job)], (block.settings, block.seeds)
+            part = dataclasses.replace(
+                order,
+                arrays=[x[settings] if len(x) > 1 else x for x in order.arrays],
+                study=dataclasses.replace(order.study, seeds=order.study.seeds[seeds]),
+            )
+            task = len(settings), block.shape, block.job.along_settings, position
+            keep_last = ledger.checkpoint is not None
+            running[self._executor.submit(_leg, part, *task, LEG_SECONDS, keep_last)] = block
+
+        def held(block: Block) -> int:
+            programs, record = block.job.programs, block.job.study.record
+            numbers = len(record) * len(programs.metrics) + programs.state_size
+            return 8 * block.size * numbers + len(self._orders[id(block.job)].parcel) * 2
+
+        try:
+            with progress_bar(ledger, progress) as show:
+                while waiting or running:
+                    while waiting and (room > 0 or len(running) < 2):
+                        room -= held(block := waiting.popleft())
+                        send(block, ledger.take_up(block))
+                    for future in wait(running, 0.1, FIRST_COMPLETED).done:
+                        block, leg = running.pop(future), future.result()
+                        ledger.hand_in(block, leg)
+                        if leg.ending:
+                            room += held(block)
+                        else:
+                            send(block, leg.position)
+                    show()
+        finally:
+            for future in running:
+                future.cancel()
+
+
+def _plan(order: Order, settings: int, cores: int) -> tuple[tuple[int, int], str]:
+    job, runs = order.job(settings), settings * len(order.study.seeds)
+    accelerated = is_accelerated(job)
+    worth = min(
+        runs * order.study.steps / LEAST_SAMPLES, runs / LEAST_RUNS[accelerated], MAX_BLOCKS
+    )
+    workers = max(math.ceil(worth), 1 if accelerated else cores)
+    return block_shape(job, workers, accelerated), job.compiled.backend
+
+
+def _leg(
+    order: Order,
+    settings: int,
+    shape: tuple[int, int],
+    along_settings: bool,
+    position: Position | None,
+    seconds: float,
+    keep_last: bool,
+) -> Leg:
+    job = order.job(settings, along_settings=along_settings)
+    block = Block(job, range(settings), range(len(order.study.seeds)), shape)
+    events = run_block(block, position, lambda: seconds, keep_last)
+    return on_a_thread(lambda: next(event for event in events if isinstance(event, Leg)))
