@@ -2,9 +2,11 @@
 #   make test PYTHON=python3.13 VENV=.venv-3.13
 PYTHON ?= python3
 VENV ?= .venv
+# For gpu-check: cuda12 if the driver is older than 580.
+CUDA ?= cuda13
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench gpu-check clean
 
 demo: $(VENV)/has-package
 	$(BIN)/python examples/demo.py figures
@@ -23,6 +25,12 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/scale.py
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python benchmarks/theory.py
 	$(BIN)/python benchmarks/tuners.py 100
+
+# CUDA's libraries take gigabytes, so they are installed only if there is a GPU.
+gpu-check:
+	@nvidia-smi -L || { echo 'gpu-check needs an NVIDIA GPU, and nvidia-smi finds none' >&2; exit 1; }
+	$(MAKE) $(VENV)/has-$(CUDA)
+	$(BIN)/python benchmarks/gpu_check.py
 
 clean:
 	rm -rf $(VENV) build *.egg-info

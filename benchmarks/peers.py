@@ -12,7 +12,6 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numba
 import numpy as np
 
 RUNS, STEPS = 2048, 500
@@ -20,13 +19,13 @@ FAST = (np.arange(STEPS) + 100.0) ** (-2 / 3)
 SLOW = 1 / (np.arange(STEPS) + 100.0)
 
 
-def _nanoseconds(work: Callable[[], object]) -> float:
+def _nanoseconds(work: Callable[[], object], runs: int = RUNS) -> float:
     times = []
     for _ in range(4):
         start = time.perf_counter()
         jax.block_until_ready(work())
         times.append(time.perf_counter() - start)
-    return min(times) / (RUNS * STEPS) * 1e9
+    return min(times) / (runs * STEPS) * 1e9
 
 
 def _tables(workload: str, states: int, actions: int, features: int) -> tuple[np.ndarray, ...]:
@@ -60,7 +59,9 @@ def c_loop(workload: str, states: int = 2, actions: int = 2, features: int = 2) 
         return float(subprocess.check_output([program, workload]).split()[0])
 
 
-def plain_jax(workload: str, states: int = 2, actions: int = 2, features: int = 2) -> float:
+def plain_jax(
+    workload: str, states: int = 2, actions: int = 2, features: int = 2, runs: int = RUNS
+) -> float:
     """Time jit(vmap(scan)) with jax.random, as the JAX tutorials write it."""
     with jax.enable_x64(True):
         tables = [jnp.array(t) for t in _tables(workload, states, actions, features)]
@@ -111,12 +112,14 @@ def plain_jax(workload: str, states: int = 2, actions: int = 2, features: int = 
             inputs = jax.random.split(key, STEPS), jnp.array(SLOW), jnp.array(FAST)
             return jax.lax.scan(lambda state, x: (step(state, *x), None), start, inputs)[0]
 
-        all_runs, keys = jax.jit(jax.vmap(one_run)), jax.random.split(jax.random.key(0), RUNS)
-        return _nanoseconds(lambda: all_runs(keys))
+        all_runs, keys = jax.jit(jax.vmap(one_run)), jax.random.split(jax.random.key(0), runs)
+        return _nanoseconds(lambda: all_runs(keys), runs)
 
 
 def numba_loop(workload: str, states: int = 2, actions: int = 2, features: int = 2) -> float:
     """Time an allocation-free Numba loop that draws from a NumPy generator."""
+    import numba  # the other peers run without it
+
     width = states + actions
 
     def lsa(rng, matrix, vector):

@@ -13,6 +13,7 @@ import pytest
 import xarray as xr
 
 import tts_jax as tts
+from tests.gpu import run_on_gpu
 from tests.problems import BACKENDS, CRITICS, Clock, clock, paper_sgd, rotation_lsa
 from tts_jax.engine import legs, workers
 from tts_jax.fusion import native
@@ -40,6 +41,7 @@ def test_built_in_problems_run_fused_and_agree_with_scan(algorithm):
     auto, scan = (tts.run(algorithm, steps=3000, seeds=70, backend=b) for b in ("auto", "scan"))
     assert (auto.backend, scan.backend) == ("fused", "scan")
     assert_close(auto, scan, rtol=1e-5)
+    assert_close(run_on_gpu(algorithm, steps=3000, seeds=70), scan, rtol=1e-5)
 
 
 @both_backends

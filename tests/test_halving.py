@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse
 
 import tts_jax as tts
+from tests.gpu import run_on_gpu
 from tests.linear_problems import AS, BS, samples_of, sticky, three_states
 from tests.problems import BACKENDS
 
@@ -64,7 +65,8 @@ def test_the_papers_test_matches_a_plain_loop(restart, backend):
 def test_the_back_ends_agree_and_a_small_step_is_left_alone():
     problem, options = three_states(markov=True), {"steps": 500, "seeds": 8}
     fused, scan = (tts.run(tts.HalvingLSA(problem, 50), **options, backend=b) for b in BACKENDS)
-    np.testing.assert_allclose(fused.data.to_dataarray(), scan.data.to_dataarray(), rtol=1e-8)
+    for result in (fused, run_on_gpu(tts.HalvingLSA(problem, 50), **options)):
+        np.testing.assert_allclose(result.data.to_dataarray(), scan.data.to_dataarray(), rtol=1e-8)
     plain, halving = (
         tts.run(method(problem, 0.01, burn_in=20), **options)
         for method in (tts.LSA, tts.HalvingLSA)

@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 
 import tts_jax as tts
+from tests.gpu import run_on_gpu
 from tests.linear_problems import iterates, samples_of
 from tests.problems import BACKENDS
 from tts_jax.problems import least_squares
@@ -36,6 +37,9 @@ def test_a_run_matches_a_plain_loop(form, backend):
     gap = (np.mean((X @ average - y) ** 2) - np.mean((X @ optimum - y) ** 2)) / 2
     assert result.mean("gap")[-1] == pytest.approx(gap, rel=1e-9)
     assert result.mean("error")[-1] == pytest.approx(np.sum((average - optimum) ** 2), rel=1e-9)
+    if backend == "scan" and form is np.asarray:
+        threads = run_on_gpu(tts.LSA(problem, 0.1), steps=150, seeds=[3])
+        np.testing.assert_allclose(threads.data.to_dataarray(), result.data.to_dataarray(), 1e-9)
 
 
 def test_sgd_on_real_share_prices_agrees_with_lstsq():

@@ -7,6 +7,7 @@ import scipy.sparse
 import scipy.special
 
 import tts_jax as tts
+from tests.gpu import run_on_gpu
 from tests.mdp.models import TWO_STATE_LOGITS, awkward, flat, mean_fields, two_state, z_scores
 from tests.problems import BACKENDS
 from tts_jax.catalog import baird, boyan, random_walk
@@ -206,8 +207,10 @@ def test_the_back_ends_agree_on_sparse_features(options, sparse):
     features = scipy.sparse.random_array((40, 30), density=0.1, rng=rng) if sparse else None
     lsa = tts.LSA(tts.PolicyEvaluation(tts.catalog.garnet(40), features, 0.9, **options), 0.05)
     fused, scan = (tts.run(lsa, steps=300, seeds=19, backend=backend) for backend in BACKENDS)
-    np.testing.assert_allclose(flat(fused.final), flat(scan.final), atol=1e-12)
-    np.testing.assert_allclose(fused.data["mspbe"], scan.data["mspbe"])
+    tabular_tdc = options == {"method": "tdc"} and not sparse
+    for result in (fused, *([run_on_gpu(lsa, steps=300, seeds=19)] if tabular_tdc else [])):
+        np.testing.assert_allclose(flat(result.final), flat(scan.final), atol=1e-12)
+        np.testing.assert_allclose(result.data["mspbe"], scan.data["mspbe"])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tts_jax as tts
+from tests.gpu import run_on_gpu
 from tests.mdp.models import TWO_STATE_LOGITS as LOGITS
 from tests.mdp.models import awkward, flat, mean_fields, two_state, z_scores
 from tests.problems import BACKENDS
@@ -198,8 +199,10 @@ def test_the_back_ends_agree(name):
     sgd = tts.TwoTimeScaleSGD(PROBLEMS[name](), 0.02, 0.1)
     options = {"steps": 500, "seeds": 19, "record": [100, 500]}
     fused, scan = (tts.run(sgd, backend=backend, **options) for backend in BACKENDS)
-    np.testing.assert_allclose(flat(fused.final), flat(scan.final), atol=1e-11)
-    np.testing.assert_allclose(fused.data["gap"], scan.data["gap"], rtol=1e-9)
+    on_gpu = [run_on_gpu(sgd, **options)] if name in ("average, episodic", "regularised") else []
+    for result in (fused, *on_gpu):
+        np.testing.assert_allclose(flat(result.final), flat(scan.final), atol=1e-11)
+        np.testing.assert_allclose(result.data["gap"], scan.data["gap"], rtol=1e-9)
     theta = jax.tree.map(lambda x: x[3], fused.final["theta"])
     assert sgd.problem.gap(theta) == pytest.approx(fused.data["gap"][3, -1].item())
     if "episodic" in name:

@@ -8,6 +8,8 @@ tracing     a function as a jaxpr that caches can recognise
 jaxprs      fingerprints and sizes of jaxprs
 rounding    float32 constants in the user's code
 backends    a jaxpr as a function of many runs: fused or scan
+unrolling   several steps in each pass of scan's loop, for accelerators
+trial       a short run that holds a GPU kernel against scan
 blocks      a group cut into blocks
 legs        one block, run in stretches after which it can be put down
 workers     blocks on threads and local devices, with progress and Ctrl-C

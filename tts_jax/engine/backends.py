@@ -1,4 +1,4 @@
-"""A program of one run, as a function of a grid of runs: `fusion.Kernel` or `jit(vmap)`.
+"""A program of one run, as a function of a grid of runs: a fused kernel or `jit(vmap)`.
 
 Arrays have two leading axes, (rows, lanes), with length 1 where they are shared.
 """
@@ -14,12 +14,24 @@ import jax
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
+from tts_jax._precision import float64_scope
 from tts_jax._warn import warn
 from tts_jax.engine.groups import Group
 from tts_jax.engine.jaxprs import largest_factorisation
 from tts_jax.engine.programs import Programs
 from tts_jax.engine.tracing import Program
-from tts_jax.fusion import MAX_INSTRUCTIONS, Kernel, TooLargeError, UnsupportedError
+from tts_jax.engine.trial import difference, short_run
+from tts_jax.engine.unrolling import unrolled
+from tts_jax.fusion import (
+    MAX_INSTRUCTIONS,
+    GpuKernel,
+    Kernel,
+    LanesLast,
+    TooLargeError,
+    UnsupportedError,
+    default_device,
+    launcher,
+)
 
 # A kernel of this many instructions compiles about as fast as XLA does. A larger one runs
 # several times faster than scan too, but repays its compilation only over a long study.
@@ -31,10 +43,16 @@ QUICK_ENTRIES = 256
 # and blocks one of them to wait. If all wait at once, it hangs for good. So batches stay under
 # this many n³, which allows for 32 n³ operations each; a single matrix is never spread.
 LAPACK_BATCH_WORK = 6250
+# What an accelerator is taken to have, if it does not say.
+DEVICE_BYTES = 2**32
+
+_FROM_FUSED = (
+    'runs on the slower scan back end; pass backend="scan" to choose that without a warning'
+)
 
 
 class FallbackWarning(UserWarning):
-    """`backend="auto"` could not fuse a step, and ran it on the slower scan back end."""
+    """A study could not run fused on JAX's default device, and ran in a slower way."""
 
 
 class Batched(Protocol):
@@ -53,6 +71,7 @@ class Compiled:
     measure: Batched
     finish: Batched
     on_host: bool  # the steps run on the calling thread, and not on a JAX device
+    device_bytes: int = 0  # the memory of the accelerator that runs them, if one does
 
 
 class Vmapped:
@@ -60,11 +79,13 @@ class Vmapped:
 
     width = 1
 
-    def __init__(self, program: Program, donated: range):
+    def __init__(self, program: Program, donated: range, unroll: bool):
         work = largest_factorisation(program.jaxpr)
+        jaxpr = unrolled(program.jaxpr) if unroll else program.jaxpr
 
         def batched(grid: tuple[int, int], on_cpu: bool, *arrays: Any) -> Any:
-            function = jaxpr_as_fun(program.jaxpr)
+            function = jaxpr_as_fun(jaxpr)
+            arrays = tuple(x.as_jax() if isinstance(x, LanesLast) else x for x in arrays)
             room = max(LAPACK_BATCH_WORK // work, 1) if work and on_cpu else math.prod(grid)
             # Unbatched inputs let runs share work, and keep the time loop's bounds scalar.
             for axis in (1, 0):
@@ -77,7 +98,7 @@ class Vmapped:
         )
 
     def bind(self, grid: tuple[int, int], *fixed: Any) -> Callable[..., Sequence[Any]]:
-        on_device, on_cpu = jax.device_put(fixed), jax.device_put(0).device.platform == "cpu"
+        on_device, on_cpu = jax.device_put(fixed), default_device().platform == "cpu"
 
         def call(*others: Any) -> Sequence[Any]:
             return jax.block_until_ready(self._function(grid, on_cpu, *on_device, *others))
@@ -103,57 +124,124 @@ def choose(
     backend: str, group: Group, programs: Programs, along_settings: bool, samples: int
 ) -> Compiled:
     """Pick the back end for a group. Lanes hold its settings, or else its seeds."""
-    numbers = tuple(along_settings and len(x) > 1 for x in group.arrays)
-    seed, carry = (not along_settings,), (True,) * len(programs.start.jaxpr.out_avals)
-
-    def kernel(
-        program: Program, varying: tuple[bool, ...], limit: int
-    ) -> Kernel | UnsupportedError:
-        varying = (False,) * len(program.constants) + numbers + varying
-        return _kernel(program, varying, limit, donated(program))
-
-    def vmapped(program: Program) -> Batched:
-        return _vmapped(program, donated(program))
-
-    def donated(program: Program) -> range:
-        """Nothing needs a carry once it has been advanced."""
-        span = len(program.jaxpr.in_avals) - 1
-        return range(span - len(carry) if program is programs.advance else span, span)
-
-    def helper(program: Program, varying: tuple[bool, ...]) -> Batched:
-        """The others are called seldom, so XLA may run them without harm."""
-        if programs.unchecked > QUICK_ENTRIES:
-            return vmapped(program)
-        fused = kernel(program, varying, QUICK_INSTRUCTIONS)
-        return fused if isinstance(fused, Kernel) else vmapped(program)
-
-    readers = programs.audit, programs.measure, programs.finish
-    if backend != "scan":
-        varying = (*seed, *carry, False)
-        advance = kernel(programs.advance, varying, QUICK_INSTRUCTIONS)
-        patient = backend == "fused" or samples >= LONG_STUDY_SAMPLES
-        if isinstance(advance, TooLargeError) and patient:
-            advance = kernel(programs.advance, varying, MAX_INSTRUCTIONS)
-        if isinstance(advance, Kernel):
-            fused = [helper(program, carry) for program in readers]
-            return Compiled("fused", helper(programs.start, seed), advance, *fused, True)
+    device = default_device()
+    build = _Builder(group, programs, along_settings, accelerator_bytes(device))
+    if backend == "scan":
+        return build.scan()
+    patient = backend == "fused" or samples >= LONG_STUDY_SAMPLES
+    no_launcher = launcher.is_nvidia(device) and launcher.import_error()
+    try:
+        fused = build.fused(launcher.is_nvidia(device) and not no_launcher, patient)
+    except UnsupportedError as error:
         if backend == "fused":
-            raise UnsupportedError(f'backend="fused" cannot compile {advance}; use backend="scan"')
-        if patient or not isinstance(advance, TooLargeError):
-            _report_fallback(group, str(advance))
-    return Compiled("scan", *map(vmapped, (programs.start, programs.advance, *readers)), False)
+            message = f'backend="fused" cannot compile {error}; use backend="scan"'
+            raise UnsupportedError(message) from None
+        if patient or not isinstance(error, TooLargeError):
+            _report(
+                group, f"the fused back end cannot compile {error}, so this study {_FROM_FUSED}"
+            )
+        return build.scan()
+
+    if no_launcher:
+        _report(
+            None,
+            f"the fused back end needs cuda-core to use the GPU ({no_launcher}), so it runs on "
+            "the CPU; install tts_jax with the extra cuda12 or cuda13, to match JAX, or pass "
+            'backend="scan" for XLA on the GPU',
+        )
+    elif backend == "auto" and not fused.on_host and (doubt := build.doubt(fused)):
+        _report(group, f"the fused kernel {doubt}, so this study {_FROM_FUSED}")
+        return build.scan()
+    return fused
+
+
+def accelerator_bytes(device: Any) -> int:
+    """Return the memory that JAX may use on a device, or 0 for a CPU."""
+    if device.platform == "cpu":
+        return 0
+    return (device.memory_stats() or {}).get("bytes_limit") or DEVICE_BYTES
+
+
+@dataclass(frozen=True)
+class _Builder:
+    """The five programs of a group, on either back end."""
+
+    group: Group
+    programs: Programs
+    along_settings: bool
+    device_bytes: int
+
+    def scan(self, tuned: bool = True) -> Compiled:
+        p, unroll = self.programs, tuned and self.device_bytes > 0
+        start, audit, measure, finish = map(_seldom_called, (p.start, p.audit, p.measure, p.finish))
+        advance = _vmapped(p.advance, self._donated(), unroll)
+        return Compiled("scan", start, advance, audit, measure, finish, False, self.device_bytes)
+
+    def fused(self, gpu: bool, patient: bool) -> Compiled:
+        """Raise `UnsupportedError` if the step does not fuse. XLA may run the other programs."""
+        p, along = self.programs, self.along_settings
+        numbers = tuple(along and len(x) > 1 for x in self.group.arrays)
+        seed, carry = (not along,), (True,) * len(self._donated())
+
+        def kernel(program: Program, varying: tuple[bool, ...], limit: int) -> Any:
+            varying = (False,) * len(program.constants) + numbers + varying
+            donated = self._donated() if program is p.advance else range(0)
+            return _kernel(GpuKernel if gpu else Kernel, program, varying, limit, donated)
+
+        def helper(program: Program, varying: tuple[bool, ...]) -> Batched:
+            if p.unchecked > QUICK_ENTRIES:
+                return _seldom_called(program)
+            fused = kernel(program, varying, QUICK_INSTRUCTIONS)
+            return _seldom_called(program) if isinstance(fused, UnsupportedError) else fused
+
+        varying = (*seed, *carry, False)
+        advance = kernel(p.advance, varying, QUICK_INSTRUCTIONS)
+        if isinstance(advance, TooLargeError) and patient:
+            advance = kernel(p.advance, varying, MAX_INSTRUCTIONS)
+        if isinstance(advance, UnsupportedError):
+            raise type(advance)(*advance.args)  # the cache's own must not gather tracebacks
+        start = helper(p.start, seed)
+        audit, measure, finish = (helper(x, carry) for x in (p.audit, p.measure, p.finish))
+        memory = self.device_bytes if gpu else 0
+        return Compiled("fused", start, advance, audit, measure, finish, not gpu, memory)
+
+    def doubt(self, fused: Compiled) -> str | None:
+        """Try GPU kernels on each device that may get a block, and say what went wrong."""
+        run = functools.partial(short_run, self.group, self.programs, self.along_settings)
+        pinned = isinstance(jax.config.values["jax_default_device"], jax.Device)
+        first, expected = default_device(), {}
+        for device in [first] if pinned else jax.local_devices(backend=first.platform):
+            with float64_scope(), jax.default_device(device), jax.core.eval_context():
+                if device.device_kind not in expected:  # XLA would compile again for each
+                    expected[device.device_kind] = run(self.scan(tuned=False))
+                try:
+                    found = difference(run(fused), expected[device.device_kind])
+                except Exception as error:  # from LLVM, cuda-core or the driver
+                    return f"failed on {device} ({type(error).__name__}: {str(error)[:300]})"
+            if found:
+                return f"differs from scan on {device} in {found}"
+        return None
+
+    def _donated(self) -> range:
+        """Return where `advance` takes its carry, which nothing needs once it is advanced."""
+        span = len(self.programs.advance.jaxpr.in_avals) - 1
+        return range(span - len(self.programs.start.jaxpr.out_avals), span)
 
 
 _vmapped = functools.lru_cache(maxsize=256)(Vmapped)
 
 
+def _seldom_called(program: Program) -> Batched:
+    return _vmapped(program, range(0), False)
+
+
 @functools.lru_cache(maxsize=256)
 def _kernel(
-    program: Program, varying: tuple[bool, ...], limit: int, donated: range
-) -> Kernel | UnsupportedError:
+    kind: type, program: Program, varying: tuple[bool, ...], limit: int, donated: range
+) -> Batched | UnsupportedError:
     """Return the kernel, or what stands in its way."""
     try:
-        return Kernel(program.jaxpr, varying, limit, donated=donated)
+        return kind(program.jaxpr, varying, limit, donated=donated)
     except UnsupportedError as error:
         return type(error)(*error.args)  # without the traceback, which holds all that was emitted
 
@@ -161,11 +249,8 @@ def _kernel(
 _reported: set[Hashable] = set()
 
 
-def _report_fallback(group: Group, cause: str) -> None:
-    if (group.first.treedef, cause) not in _reported:
-        _reported.add((group.first.treedef, cause))
-        warn(
-            f"the fused back end cannot compile {cause}, so this study runs on the slower scan "
-            'back end; pass backend="scan" to choose that without a warning',
-            FallbackWarning,
-        )
+def _report(group: Group | None, message: str) -> None:
+    """Warn once for each structure of algorithm, or once in all."""
+    if (key := (group and group.first.treedef, message)) not in _reported:
+        _reported.add(key)
+        warn(message, FallbackWarning)

@@ -19,6 +19,8 @@ RECORD_BYTES = 2**25, 2**28
 BLOCK_BYTES = {"fused": 2**22, "scan": 2**18}
 # XLA holds each intermediate array for the whole block too.
 BLOCK_ENTRIES = 2**24
+# A block on an accelerator has enough runs to fill the largest, and takes this share of its memory.
+DEVICE_BLOCK_RUNS, DEVICE_BLOCK_SHARE = 2**18, 1 / 8
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,12 @@ def block_shape(job: Job, workers: int, accelerated: bool) -> tuple[int, int]:
 def _most_runs(job: Job) -> int:
     programs = job.programs.start, job.programs.advance, job.programs.measure
     advance = job.programs.advance.jaxpr
+    largest = max(1, *(program.largest_array for program in programs))
+    if memory := int(job.compiled.device_bytes * DEVICE_BLOCK_SHARE):
+        # The carry and its successor, and a few intermediate arrays of up to 8 bytes an entry.
+        held = 2 * sum(x.size * x.dtype.itemsize for x in advance.out_avals) + 4 * 8 * largest
+        return min(DEVICE_BLOCK_RUNS, memory // held)
     # An array that is updated in place need not fit in the cache.
     swept = [x for i, x in enumerate(advance.out_avals) if origin(advance, i) is None]
     state = sum(x.size * x.dtype.itemsize for x in swept)
-    largest = max(program.largest_array for program in programs)
-    return min(BLOCK_BYTES[job.compiled.backend] // state, BLOCK_ENTRIES // max(largest, 1))
+    return min(BLOCK_BYTES[job.compiled.backend] // state, BLOCK_ENTRIES // largest)

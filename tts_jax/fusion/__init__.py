@@ -3,6 +3,7 @@
 The jaxpr describes one call of `f`. It is interpreted once, on NumPy object arrays whose
 elements are LLVM values, and every rule writes its instructions as a side effect. Arrays are
 thus unrolled into scalars, and each scalar becomes a vector with one lane per call.
+`GpuKernel` is the same at width 1: scalars stay scalars, and each call is a thread.
 
 Read the files in this order:
 
@@ -13,12 +14,18 @@ Read the files in this order:
     in_place       which updates need no copy
     interpreter    the walk over a jaxpr, and the table of rules
     rules/         one file per family of primitives
+    signature      the arrays that a kernel takes and returns
     kernel         the loop over lanes, and the call from NumPy
     native         LLVM text to machine code
+    gpu_kernel     one thread's function, and the call from JAX arrays
+    ptx            LLVM text to NVIDIA's assembly
+    launcher       the calls of the CUDA driver
 """
 
+from tts_jax.fusion import launcher
 from tts_jax.fusion import rules as _rules  # noqa: F401  (fills the table of rules)
 from tts_jax.fusion.emitter import TooLargeError, UnsupportedError
+from tts_jax.fusion.gpu_kernel import GpuKernel, LanesLast, default_device
 from tts_jax.fusion.in_place import origin
 from tts_jax.fusion.kernel import MAX_INSTRUCTIONS, MAX_WIDTH, STACK_BYTES, Kernel
 
@@ -26,8 +33,12 @@ __all__ = [
     "MAX_INSTRUCTIONS",
     "MAX_WIDTH",
     "STACK_BYTES",
+    "GpuKernel",
     "Kernel",
+    "LanesLast",
     "TooLargeError",
     "UnsupportedError",
+    "default_device",
+    "launcher",
     "origin",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tts_jax.fusion.instructions import COMPARISONS, LANE_BY_LANE, TEMPLATES
+from tts_jax.fusion.instructions import COMPARISONS, LANE_BY_LANE, LIBDEVICE, TEMPLATES
 
 # The number of lanes depends on the size of the function, so it is filled in last.
 WIDTH = "$WIDTH"
@@ -71,10 +71,13 @@ def each(function: Callable[..., Value], *arrays: Any) -> Values:
 
 
 class Emitter:
-    """Collects the lines of one function."""
+    """Collects the lines of one function.
 
-    def __init__(self, limit: int):
-        self._limit = limit
+    For a GPU the function is one thread's, and so one lane's: no value varies.
+    """
+
+    def __init__(self, limit: int, gpu: bool = False):
+        self._limit, self.gpu = limit, gpu
         self.lines: list[str] = []
         self.stack: list[str] = []  # the `alloca` lines, which go first
         self.helpers: dict[str, Callable[[int], str]] = {}  # other functions' text, given the width
@@ -99,6 +102,12 @@ class Emitter:
         if varying:
             values = [self.spread(x) for x in values]
         template, result = TEMPLATES[name, like.kind], llvm_type(out, varying)
+        if self.gpu and like.kind == "f" and name in LIBDEVICE:
+            function = f"{result} @__nv_{LIBDEVICE[name]}{'f' * (like.itemsize == 4)}"
+            self.helpers[function] = lambda _: (
+                f"declare {function}({', '.join([result] * len(values))})"
+            )
+            template = f"call {function}({', '.join(map(str, values))})"
         if not (varying and name in LANE_BY_LANE):
             return Value(self.compute(template.format(*values, out=result)), out, varying)
         helper = f"@{name}.{like}.{out}"
@@ -145,7 +154,7 @@ class Emitter:
 
     def spread(self, x: Value) -> Value:
         """Give every lane its own copy of a value."""
-        if x.varying:
+        if x.varying or self.gpu:
             return x
         if not x.name.startswith("%"):
             return Value(f"splat ({x})", x.dtype, True)
@@ -153,6 +162,12 @@ class Emitter:
         first = self.compute(f"insertelement {vector} poison, {x}, i32 0")
         copies = self.compute(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
         return Value(copies, x.dtype, True)
+
+    def opaque(self, x: Value) -> Value:
+        """Hide from LLVM where a GPU thread's 32-bit integer comes from. It costs nothing."""
+        if not self.gpu:
+            return x
+        return Value(self.compute(f'call i32 asm "", "=r,0"({x}) nounwind memory(none)'), x.dtype)
 
     def lane_numbers(self) -> Value:
         return Value(self.compute(f"call {llvm_type(INDEX, True)} @llvm.stepvector()"), INDEX, True)
@@ -218,6 +233,12 @@ class Emitter:
     def start_block(self, label: str) -> None:
         self.write(f"{label}:")
         self._forget()
+
+    def text(self, module: str, width: int, **fields: str) -> str:
+        """Fill in a template that has places for the `body` and the `helpers`."""
+        body = "\n".join(self.stack + self.lines)
+        helpers = "\n".join(define(width) for define in self.helpers.values())
+        return module.format(body=body, helpers=helpers, **fields).replace(WIDTH, str(width))
 
     def bookmark(self) -> tuple[int, int, int]:
         return len(self.lines), len(self.stack), self.lane_by_lane_count

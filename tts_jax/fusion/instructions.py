@@ -30,6 +30,8 @@ _LIBRARY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "exp2",
 # Processors have no vector form of these, so LLVM repeats them for each lane, most as a call of
 # the C library: right, but slow.
 LANE_BY_LANE = {*_LIBRARY, "atan2", "pow", "quotient", "remainder"}
+# A GPU has no C library. These are the names of the same functions of floats in CUDA's libdevice.
+LIBDEVICE = {name: name for name in (*_LIBRARY, "atan2", "pow")} | {"remainder": "fmod"}
 
 COMPARISONS = {
     "eq": {"f": _binary("fcmp oeq"), "iub": _binary("icmp eq")},

@@ -1,4 +1,4 @@
-"""A compiled jaxpr: the loop over tiles of lanes, and the call from NumPy."""
+"""A jaxpr compiled for the CPU: the loop over tiles of lanes, and the call from NumPy."""
 
 import ctypes
 import math
@@ -12,10 +12,10 @@ from jax.extend.core import ClosedJaxpr
 
 from tts_jax.fusion import native
 from tts_jax.fusion.emitter import INDEX, WIDTH, Emitter, Value, constant
-from tts_jax.fusion.in_place import origin
-from tts_jax.fusion.interpreter import element_type, evaluate
-from tts_jax.fusion.memory import Memory, Operand, assign
+from tts_jax.fusion.interpreter import element_type
+from tts_jax.fusion.memory import Memory, Operand
 from tts_jax.fusion.rules.control import repeat
+from tts_jax.fusion.signature import Signature, lanes_last, lanes_second
 
 MAX_WIDTH = 64
 LANE_COST = 80  # what a lane-by-lane call weighs, in instructions
@@ -43,12 +43,8 @@ _ROWS, _LANES, _LAST_LANE = (Value(name, INDEX) for name in ("%rows", "%lanes", 
 class Kernel:
     """A jaxpr compiled to run on a grid of rows × lanes, with the lanes in SIMD registers.
 
-    Every input and output has two leading axes, (rows, lanes). An input that is the same for
-    all rows may have length 1 there. One that is not marked `varying` has a single lane.
-    Construction writes the LLVM text or raises `UnsupportedError`; the first `bind` compiles it.
-
-    A call may overwrite the `donated` inputs, which must not overlap any other. A large one that
-    the function only updates is returned as the output, so its size costs nothing.
+    `Signature` describes its arrays. Construction writes the LLVM text or raises
+    `UnsupportedError`; the first `bind` compiles it.
     """
 
     def __init__(
@@ -59,22 +55,10 @@ class Kernel:
         width: int | None = None,
         donated: Collection[int] = (),
     ):
-        self._inputs = list(zip(jaxpr.in_avals, varying, strict=True))
-        self._outputs: list[Any] = jaxpr.out_avals
-        origins = {origin(jaxpr, output): output for output in range(len(self._outputs))}
-        self._in_place = {  # the input that each such output takes the place of
-            output: i
-            for i, output in origins.items()
-            if i is not None and i in donated and varying[i]
-        }
-        emit = Emitter(limit)
-        self._emit_tiles(emit, jaxpr)
+        self._signature, emit = Signature(jaxpr, varying, donated), Emitter(limit)
+        _emit_tiles(emit, self._signature)
         self.width = width or _width_for(emit)
-        body = "\n".join(emit.stack + emit.lines)
-        text = _MODULE.format(
-            body=body, helpers="\n".join(define(self.width) for define in emit.helpers.values())
-        )
-        self._text = text.replace(WIDTH, str(self.width))
+        self._text = emit.text(_MODULE, self.width)
         self._function: Any = None
         self._compiling = threading.Lock()
 
@@ -84,63 +68,57 @@ class Kernel:
             if self._function is None:
                 types = ctypes.c_void_p, *[ctypes.c_int64] * 3
                 self._function = native.compile_function(self._text, "kernel", *types)
-        rows, lanes = grid
+        signature, (rows, lanes) = self._signature, grid
         padded = math.ceil(lanes / self.width) * self.width
 
         def lay_out(i: int, x: Any) -> np.ndarray:
-            x = _checked(x, *self._inputs[i], grid)
-            if i in self._in_place.values():
+            signature.check(i, x := np.asarray(x), grid)
+            if i in signature.in_place.values():
                 return np.require(x if len(x) == rows else x.repeat(rows, 0), None, ["C", "A", "W"])
-            if self._inputs[i][1] and padded > lanes:
+            if signature.varying[i] and padded > lanes:
                 x = x.take(range(padded), axis=1, mode="clip")
             # Lanes go last. An output of a kernel has them there already, and is not copied.
-            return np.ascontiguousarray(x.transpose(0, *range(2, x.ndim), 1))
+            return np.ascontiguousarray(lanes_last(x))
 
-        assert all(i >= len(fixed) for i in self._in_place.values())
+        assert all(i >= len(fixed) for i in signature.in_place.values())
         bound = [lay_out(i, x) for i, x in enumerate(fixed)]
-        bound_entries, free = _entries(bound), range(len(fixed), len(self._inputs))
+        bound_entries, free = _entries(bound), range(len(fixed), len(signature.inputs))
 
         def call(*others: Any, keep_alive: object = bound) -> list[np.ndarray]:
             inputs = [lay_out(i, x) for i, x in zip(free, others, strict=True)]
             outputs = [
-                inputs[self._in_place[i] - len(fixed)]
-                if i in self._in_place
+                inputs[signature.in_place[i] - len(fixed)]
+                if i in signature.in_place
                 else np.empty((rows, *aval.shape, padded), aval.dtype)
-                for i, aval in enumerate(self._outputs)
+                for i, aval in enumerate(signature.outputs)
             ]
             table = np.array(bound_entries + _entries(inputs + outputs), np.int64)
             self._function(table.ctypes.data, rows, padded, lanes - 1)
             return [
-                x if i in self._in_place else x[..., :lanes].transpose(0, -1, *range(1, x.ndim - 1))
+                x if i in signature.in_place else lanes_second(x[..., :lanes])
                 for i, x in enumerate(outputs)
             ]
 
         return call
 
-    def _emit_tiles(self, emit: Emitter, jaxpr: ClosedJaxpr) -> None:
-        op, width, count = emit.op, Value(WIDTH, INDEX), len(self._inputs)
-        tiles_per_row = op("quotient", _LANES, width)
 
-        def tile(number: Value, _: list[Operand]) -> list[Operand]:
-            row = op("quotient", number, tiles_per_row)
-            lane = op("mul", op("remainder", number, tiles_per_row), width)
-            inputs = [
-                _locate_rows(emit, i, aval, row, lane)
-                if i in self._in_place.values()
-                else replace(_locate(emit, i, aval, varying, row, lane), invariant=True)
-                for i, (aval, varying) in enumerate(self._inputs)
-            ]
-            results = evaluate(emit, jaxpr, inputs)
-            outputs = [
-                inputs[self._in_place[i]].view(aval.shape)
-                if i in self._in_place
-                else _locate(emit, count + i, aval, True, row, lane)
-                for i, aval in enumerate(self._outputs)
-            ]
-            assign(outputs, results)
-            return []
+def _emit_tiles(emit: Emitter, signature: Signature) -> None:
+    op, width = emit.op, Value(WIDTH, INDEX)
+    tiles_per_row = op("quotient", _LANES, width)
 
-        repeat(emit, op("mul", _ROWS, tiles_per_row), tile, [])
+    def tile(number: Value, _: list[Operand]) -> list[Operand]:
+        row = op("quotient", number, tiles_per_row)
+        lane = op("mul", op("remainder", number, tiles_per_row), width)
+
+        def locate(i: int, aval: Any, varying: bool) -> Memory:
+            if i in signature.in_place.values():
+                return _locate_rows(emit, i, aval, row, lane)
+            return _locate(emit, i, aval, varying, row, lane)
+
+        signature.emit_call(emit, locate)
+        return []
+
+    repeat(emit, op("mul", _ROWS, tiles_per_row), tile, [])
 
 
 def _width_for(emit: Emitter) -> int:
@@ -168,14 +146,7 @@ def _locate_rows(emit: Emitter, i: int, aval: Any, row: Value, lane: Value) -> M
     """
     lanes = emit.op("min", emit.op("add", emit.lane_numbers(), lane), _LAST_LANE)
     starts = emit.op("mul", lanes, math.prod(aval.shape))
-    return replace(_locate(emit, i, aval, False, row, lane), starts=starts, writable=True)
-
-
-def _checked(x: Any, aval: Any, varying: bool, grid: tuple[int, int]) -> np.ndarray:
-    x, rest = np.asarray(x), (grid[1] if varying else 1, *aval.shape)
-    if x.dtype != aval.dtype or x.shape[1:] != rest or len(x) not in (1, grid[0]):
-        raise ValueError(f"the kernel takes {aval.dtype}{(grid[0], *rest)}, not {x.dtype}{x.shape}")
-    return x
+    return replace(_locate(emit, i, aval, False, row, lane), starts=starts)
 
 
 def _entries(arrays: list[np.ndarray]) -> list[int]:

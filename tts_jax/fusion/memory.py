@@ -25,7 +25,8 @@ class Memory:
     pointer[starts[j] + i]    if `starts` is set, which suits work on one row at a time;
     pointer[i]                if all lanes share one copy.
 
-    Offsets are not checked: callers keep them inside the array.
+    On a GPU `pointer` is the thread's own, so j is 0. Offsets are not checked: callers keep
+    them inside the array.
     """
 
     emit: Emitter
@@ -36,7 +37,7 @@ class Memory:
     starts: Value | None = None
     first: int = 0
     invariant: bool = False  # nothing writes to it while the kernel runs
-    writable: bool = False  # it varies, and whoever receives it has the last use of it
+    writable: bool = False  # it is each lane's own, and whoever receives it has its last use
 
     @classmethod
     def allocate(
@@ -44,10 +45,10 @@ class Memory:
     ) -> Self:
         """Reserve room on the stack. LLVM moves it to registers if every offset is constant."""
         emit.check_size(math.prod(shape))
+        varying = varying and not emit.gpu
         pointer = emit.reserve(f"[{math.prod(shape)} x {llvm_type(_stored(dtype), varying)}]")
-        return cls(
-            emit, pointer, shape, dtype, Value(WIDTH, INDEX) if varying else None, writable=varying
-        )
+        lanes = Value(WIDTH, INDEX) if varying else None
+        return cls(emit, pointer, shape, dtype, lanes, writable=varying or emit.gpu)
 
     @classmethod
     def holding(cls, emit: Emitter, array: Values, varying: bool = False) -> Self:
@@ -63,7 +64,7 @@ class Memory:
 
     @property
     def varying(self) -> bool:
-        return self.lanes is not None or self.starts is not None
+        return not self.emit.gpu and (self.lanes is not None or self.starts is not None)
 
     def view(self, shape: tuple[int, ...], offset: int = 0) -> Self:
         return replace(self, shape=tuple(shape), first=self.first + offset)

@@ -29,20 +29,23 @@ def compile_function(text: str, name: str, *argument_types: Any) -> Any:
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
     module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-
-    # The code is already unrolled and vectorised.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    optimise(module, machine)
 
     linker = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))
     library = linker.add_current_process().export_symbol(name).link(_jit(), f"k{next(_libraries)}")
     function: Any = ctypes.CFUNCTYPE(None, *argument_types)(library[name])
     function.library = library  # the code is unloaded when this is collected
     return function
+
+
+def optimise(module: Any, machine: Any) -> None:
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The code is already unrolled and vectorised.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
 
 
 @functools.cache

@@ -167,7 +167,7 @@ def _cond(
     branches_platforms: Any = None,
 ) -> Carry:
     if branches_platforms is not None:
-        return evaluate(emit, branches[_host_branch(branches_platforms)], operands)
+        return evaluate(emit, branches[_own_branch(emit, branches_platforms)], operands)
     which = loaded(index).item()  # JAX has clamped it to the branches
     variables: list[Memory] = []
     for output, aval in enumerate(branches[0].out_avals):
@@ -189,15 +189,16 @@ def _cond(
 
 
 @rule("platform_index")
-def _platform_index(_: Emitter, *, platforms: Any) -> Value:
-    return constant(_host_branch(platforms), np.int32)
+def _platform_index(emit: Emitter, *, platforms: Any) -> Value:
+    return constant(_own_branch(emit, platforms), np.int32)
 
 
-def _host_branch(platforms: Any) -> int:
+def _own_branch(emit: Emitter, platforms: Any) -> int:
+    own = "cuda" if emit.gpu else "cpu"
     for i, names in enumerate(platforms):
-        if names is None or "cpu" in names:
+        if names is None or own in names:
             return i
-    raise UnsupportedError("no branch for the CPU")
+    raise UnsupportedError(f"no branch for the platform {own!r}")
 
 
 # The other parameters of a call concern derivatives, which have been taken, or placement.
