@@ -23,6 +23,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/precision.py
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python benchmarks/theory.py
 	$(BIN)/python benchmarks/tuners.py 100
 

@@ -18,6 +18,8 @@ import numpy as np
 from tts_jax._arguments import is_traced
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+# Code under a `jax.named_scope` of this name keeps float64 in a float32 study.
+FLOAT64_MARK = "float64"
 
 
 class PrecisionWarning(UserWarning):

@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from tts_jax._arguments import check_instance, flag, is_traced, magnitude, step_count
+from tts_jax._precision import FLOAT64_MARK
 from tts_jax.algorithms.averaging import Averager, with_last
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.problems.base import TwoTimeScaleProblem, shaped_like
@@ -146,14 +147,16 @@ class TwoTimeScaleSGD(Algorithm):
         new = shaped_like(old, update(*at), method, method.split("_")[1])
         if self.clip is None:
             return new
-        change = jax.tree.map(jnp.subtract, new, old)
+        with jax.named_scope(FLOAT64_MARK):  # the change may be far smaller than either
+            change = jax.tree.map(jnp.subtract, new, old)
         return moved(old, self._shortened(1.0, old, change), change)
 
     def _shortened(self, size: Any, tree: PyTree, direction: PyTree) -> Any:
         if self.clip is None:
             return size
-        excess = (size / self.clip) ** 2 * squared_norm(tree, direction)
-        return size / jnp.sqrt(jnp.maximum(excess, 1))
+        with jax.named_scope(FLOAT64_MARK):  # a square that overflowed would stop the run unseen
+            excess = (size / self.clip) ** 2 * squared_norm(tree, direction)
+            return size / jnp.sqrt(jnp.maximum(excess, 1))
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self.problem), method) is not getattr(TwoTimeScaleProblem, method)

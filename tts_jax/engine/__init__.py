@@ -7,6 +7,9 @@ programs    what one run computes: start, advance, measure, finish
 tracing     a function as a jaxpr that caches can recognise
 jaxprs      fingerprints and sizes of jaxprs
 rounding    float32 constants in the user's code
+dataflow    a jaxpr as a graph, with its calls written out
+digits      which values of a step can do with float32
+single      a step with those values in float32
 backends    a jaxpr as a function of many runs: fused or scan
 unrolling   several steps in each pass of scan's loop, for accelerators
 trial       a short run that holds a GPU kernel against scan

@@ -15,10 +15,16 @@ def nested(closed: Any) -> Iterator[Any]:
     """Yield a jaxpr and all those inside it."""
     yield closed
     for equation in closed.eqns:
-        for parameter in equation.params.values():
-            for inner in parameter if isinstance(parameter, tuple) else [parameter]:
-                if isinstance(inner, ClosedJaxpr | Jaxpr):
-                    yield from nested(inner)
+        for inner in bodies(equation):
+            yield from nested(inner)
+
+
+def bodies(equation: Any) -> Iterator[Any]:
+    """Yield the jaxprs that an equation calls, loops over or chooses from."""
+    for parameter in equation.params.values():
+        for inner in parameter if isinstance(parameter, tuple) else [parameter]:
+            if isinstance(inner, ClosedJaxpr | Jaxpr):
+                yield inner
 
 
 def equations(closed: Any) -> Iterator[Any]:

@@ -22,6 +22,7 @@ from tts_jax._precision import is_key
 from tts_jax.engine.groups import Group, from_plain, to_plain
 from tts_jax.engine.jaxprs import numbers_in
 from tts_jax.engine.options import check_key
+from tts_jax.engine.single import in_float32
 from tts_jax.engine.tracing import Program, afresh, stage, trace
 
 # Every run is checked at the multiples of this, and at `options.log_steps`.
@@ -58,12 +59,13 @@ _built_in: dict[Hashable, Programs] = {}
 
 
 def programs_for(group: Group, metrics: tuple[str, ...] | None, dtype: str = "float64") -> Programs:
+    """Trace a group. `dtype` is that of a step's arithmetic; the carry is float64 either way."""
     if not group.is_built_in():
         with afresh():
-            return _trace_programs(group, metrics)
-    if (group.structure, metrics) not in _built_in:
-        _built_in[group.structure, metrics] = _trace_programs(group, metrics)
-    return _built_in[group.structure, metrics]
+            return _trace_programs(group, metrics, dtype)
+    if (key := (group.structure, metrics, dtype)) not in _built_in:
+        _built_in[key] = _trace_programs(group, metrics, dtype)
+    return _built_in[key]
 
 
 def run_keys(seed: Array) -> tuple[Array, Array]:
@@ -73,7 +75,7 @@ def run_keys(seed: Array) -> tuple[Array, Array]:
     return init_key, loop_key
 
 
-def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
+def _trace_programs(group: Group, wanted: tuple[str, ...] | None, dtype: str) -> Programs:
     numbers = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in group.arrays]
     seed, span = jax.ShapeDtypeStruct((), np.int64), jax.ShapeDtypeStruct((3,), np.int64)
     treedef: Any
@@ -92,6 +94,11 @@ def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
         state = group.assemble(numbers).init(run_keys(seed)[0])
         return Carry(pack(state), jnp.array(False))
 
+    def move(numbers: list[Array], k: Array, key: Array, leaves: list[Array]) -> list[Array]:
+        return pack(group.assemble(numbers).step(unpack(leaves), k, key))
+
+    take_step = in_float32(move) if dtype == "float32" else move
+
     def advance(numbers: list[Array], seed: Array, carry: Carry, span: Array) -> Carry:
         """Take the steps from `begin` up to `end`, where `check_end` says if a check falls."""
         algorithm, (begin, end, check_end) = group.assemble(numbers), span
@@ -99,21 +106,21 @@ def _trace_programs(group: Group, wanted: tuple[str, ...] | None) -> Programs:
 
         def step(k: Array, leaves: list[Array]) -> list[Array]:
             key = jax.random.fold_in(epoch_key, k.astype(jnp.uint32))
-            return pack(algorithm.step(unpack(leaves), k, key))
+            return take_step(numbers, k, key, leaves)
 
         def stretch(i: Array, carry: Carry) -> Carry:
             low, high = jnp.maximum(begin, i * CHECK_EVERY), (i + 1) * CHECK_EVERY
             leaves = lax.fori_loop(low, jnp.minimum(end, high), step, carry.state)
             state, due = unpack(leaves), (high <= end) | (check_end == 1)
             short = [x for x in leaves if x.size <= CHECKED_ENTRIES]
-            sound = _is_finite(short) & jnp.all(jnp.asarray(algorithm.in_domain(state)))
+            sound = _is_finite(short, dtype) & jnp.all(jnp.asarray(algorithm.in_domain(state)))
             return Carry(leaves, carry.lost | (due & ~sound))
 
         first, last = lax.div(begin, CHECK_EVERY), lax.div(jnp.maximum(begin, end - 1), CHECK_EVERY)
         return lax.fori_loop(first, last + 1, stretch, carry)
 
     def audit(numbers: list[Array], carry: Carry) -> Array:
-        return carry.lost | ~_is_finite(carry.state)
+        return carry.lost | ~_is_finite(carry.state, dtype)
 
     def measure(numbers: list[Array], carry: Carry) -> list[Array]:
         state = unpack(carry.state)
@@ -180,10 +187,10 @@ def _cast(x: Any, like: Any) -> Array:
     return jnp.asarray(x).astype(like.dtype)
 
 
-def _is_finite(state: Any) -> Array:
-    """Tell whether a state is finite, squares included, as metrics need them."""
+def _is_finite(state: Any, dtype: str) -> Array:
+    """Tell whether a state is finite in a type, squares included, as metrics need them."""
     floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return jnp.isfinite(sum(jnp.sum(jnp.abs(x) ** 2) for x in floats))
+    return jnp.isfinite(jnp.asarray(sum(jnp.sum(jnp.abs(x) ** 2) for x in floats), dtype))
 
 
 def _checked(metrics: Any) -> dict[str, Array]:
