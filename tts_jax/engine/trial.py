@@ -9,7 +9,7 @@ from tts_jax.engine.groups import Group
 from tts_jax.engine.programs import CHECK_EVERY, Programs
 
 # These fill some blocks of GPU threads, and a part of one more. Large states get fewer.
-ROWS, LANES, MOST_ENTRIES = 2, 165, 2**24
+ROWS, LANES, MOST_ENTRIES = 2, 165, 2**22
 # The second chunk takes over a carry, and passes a check.
 STOPS = 3, CHECK_EVERY + 6
 # A value may be off by this share of the distance that it has moved, as normal draws are made in
