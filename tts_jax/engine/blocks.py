@@ -22,6 +22,8 @@ BLOCK_ENTRIES = 2**24
 # A block on an accelerator has enough runs to fill the largest, and takes this share of its memory.
 DEVICE_BLOCK_RUNS, DEVICE_BLOCK_SHARE = 2**18, 1 / 8
 
+Size = tuple[int, int]  # settings, seeds
+
 
 @dataclass(frozen=True)
 class Study:
@@ -43,6 +45,14 @@ class Job:
     compiled: Compiled
     along_settings: bool
 
+    @property
+    def size(self) -> Size:
+        return len(self.group.positions), len(self.study.seeds)
+
+    @property
+    def accelerated(self) -> bool:
+        return self.compiled.device_bytes > 0
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -54,7 +64,7 @@ class Block:
     job: Job
     settings: range
     seeds: range
-    shape: tuple[int, int]
+    shape: Size
 
     @property
     def size(self) -> int:
@@ -66,23 +76,20 @@ class Block:
         return self.job.group.positions[self.settings]
 
 
-def prepare(
-    study: Study, group: Group, programs: Programs, backend: str, along_settings: bool | None = None
-) -> Job:
-    settings, seeds = len(group.positions), len(study.seeds)
+def prepare(study: Study, group: Group, programs: Programs, backend: str, whole: Size) -> Job:
+    """Pick a back end. `whole` is the size of the job of which this may be a part."""
 
     def tiles(rows: int, lanes: int) -> int:
         return rows * math.ceil(lanes / MAX_WIDTH)
 
-    if along_settings is None:
-        # Lanes hold seeds, unless these are so few that most lanes would idle.
-        along_settings = 2 * tiles(seeds, settings) < tiles(settings, seeds)
-    compiled = choose(backend, group, programs, along_settings, settings * seeds * study.steps)
+    # Lanes hold seeds, unless these are so few that most lanes would idle.
+    along_settings = 2 * tiles(*whole[::-1]) < tiles(*whole)
+    compiled = choose(backend, group, programs, along_settings, math.prod(whole) * study.steps)
     return Job(study, group, programs, compiled, along_settings)
 
 
-def cut(job: Job, shape: tuple[int, int]) -> list[Block]:
-    settings, seeds = range(len(job.group.positions)), range(len(job.study.seeds))
+def cut(job: Job, shape: Size) -> list[Block]:
+    settings, seeds = map(range, job.size)
     return [
         Block(job, settings[i : i + shape[0]], seeds[j : j + shape[1]], shape)
         for i in settings[:: shape[0]]
@@ -90,14 +97,13 @@ def cut(job: Job, shape: tuple[int, int]) -> list[Block]:
     ]
 
 
-def block_shape(job: Job, workers: int, accelerated: bool) -> tuple[int, int]:
+def block_shape(job: Job, workers: int) -> Size:
     """Choose blocks that fit their budget and keep every worker busy."""
-    sizes = len(job.group.positions), len(job.study.seeds)
-    rows, lanes = sizes[::-1] if job.along_settings else sizes
+    rows, lanes = job.size[::-1] if job.along_settings else job.size
     tile = job.compiled.advance.width
     tiles = math.ceil(lanes / tile)
     recorded = 8 * len(job.study.record) * max(len(job.programs.metrics), 1)
-    roomy = max(1, RECORD_BYTES[accelerated] // recorded // tile)
+    roomy = max(1, RECORD_BYTES[job.accelerated] // recorded // tile)
     budget = min(max(1, _most_runs(job) // tile), roomy)
     wanted = math.ceil(rows * tiles / budget / workers) * workers
 

@@ -15,11 +15,11 @@ import joblib
 
 from tts_jax._precision import float64_scope
 from tts_jax.engine import parcels, provenance
-from tts_jax.engine.blocks import Block, Job, Study, block_shape, prepare
+from tts_jax.engine.blocks import Block, Job, Size, Study, block_shape, prepare
 from tts_jax.engine.ledger import Ledger
 from tts_jax.engine.legs import Leg, Position, run_block
 from tts_jax.engine.programs import programs_for
-from tts_jax.engine.workers import is_accelerated, on_a_thread, progress_bar
+from tts_jax.engine.workers import on_a_thread, progress_bar
 
 # This bounds the work that a lost worker wastes, and what goes on after Ctrl-C.
 LEG_SECONDS = 10
@@ -50,12 +50,13 @@ class Order:
     parcel: bytes
     arrays: list[Any]
     study: Study
+    whole: Size
     metrics: tuple[str, ...] | None
     backend: str
     sender: tuple[uuid.UUID, int]
     versions: dict[str, str]
 
-    def job(self, settings: int, **choices: Any) -> Job:
+    def job(self, settings: int) -> Job:
         if self.sender[0] == _THIS_IMPORT and self.sender[1] != os.getpid():
             raise ValueError(
                 "executor forks its workers, and JAX hangs in a forked process; make it with "
@@ -71,7 +72,7 @@ class Order:
         group = dataclasses.replace(group, positions=group.positions[:settings])
         with float64_scope():
             programs = programs_for(group, self.metrics, self.study.dtype)
-        return prepare(self.study, group, programs, self.backend, **choices)
+        return prepare(self.study, group, programs, self.backend, self.whole)
 
 
 class Cluster:
@@ -79,18 +80,20 @@ class Cluster:
         self._executor, self._metrics, self._backend = executor, metrics, backend
         self._orders: dict[int, Order] = {}
 
-    def plan(self, job: Job) -> tuple[tuple[int, int], str]:
+    def plan(self, job: Job) -> tuple[Size, str]:
         """Ask a worker for the shape and the back end, which depend on its hardware."""
         sender, versions = (_THIS_IMPORT, os.getpid()), provenance.versions()
         parcel, arrays = parcels.pack(job.group), job.group.arrays
-        order = Order(parcel, arrays, job.study, self._metrics, self._backend, sender, versions)
-        future = self._executor.submit(_plan, order, len(job.group.positions), joblib.cpu_count())
+        choices = self._metrics, self._backend
+        order = Order(parcel, arrays, job.study, job.size, *choices, sender, versions)
+        future = self._executor.submit(_plan, order, joblib.cpu_count())
         try:
             shape, backend = future.result()
         finally:
             future.cancel()
-        # A block alone might seem too short to fuse. "auto" has warned already if it must.
-        self._orders[id(job)] = dataclasses.replace(order, backend=backend)
+        # Under "auto", each worker tries a GPU kernel for itself.
+        settled = dataclasses.replace(order, backend="scan") if backend == "scan" else order
+        self._orders[id(job)] = settled
         return shape, backend
 
     def run(self, ledger: Ledger, progress: bool | None) -> None:
@@ -104,7 +107,7 @@ class Cluster:
                 arrays=[x[settings] if len(x) > 1 else x for x in order.arrays],
                 study=dataclasses.replace(order.study, seeds=order.study.seeds[seeds]),
             )
-            task = len(settings), block.shape, block.job.along_settings, position
+            task = len(settings), block.shape, position
             keep_last = ledger.checkpoint is not None
             running[self._executor.submit(_leg, part, *task, LEG_SECONDS, keep_last)] = block
 
@@ -132,26 +135,22 @@ class Cluster:
                 future.cancel()
 
 
-def _plan(order: Order, settings: int, cores: int) -> tuple[tuple[int, int], str]:
-    job, runs = order.job(settings), settings * len(order.study.seeds)
-    accelerated = is_accelerated(job)
-    worth = min(
-        runs * order.study.steps / LEAST_SAMPLES, runs / LEAST_RUNS[accelerated], MAX_BLOCKS
-    )
-    workers = max(math.ceil(worth), 1 if accelerated else cores)
-    return block_shape(job, workers, accelerated), job.compiled.backend
+def _plan(order: Order, cores: int) -> tuple[Size, str]:
+    job, runs = order.job(order.whole[0]), math.prod(order.whole)
+    worth = min(runs * order.study.steps / LEAST_SAMPLES, runs / LEAST_RUNS[job.accelerated])
+    workers = max(math.ceil(min(worth, MAX_BLOCKS)), 1 if job.accelerated else cores)
+    return block_shape(job, workers), job.compiled.backend
 
 
 def _leg(
     order: Order,
     settings: int,
-    shape: tuple[int, int],
-    along_settings: bool,
+    shape: Size,
     position: Position | None,
     seconds: float,
     keep_last: bool,
 ) -> Leg:
-    job = order.job(settings, along_settings=along_settings)
+    job = order.job(settings)
     block = Block(job, range(settings), range(len(order.study.seeds)), shape)
     events = run_block(block, position, lambda: seconds, keep_last)
     return on_a_thread(lambda: next(event for event in events if isinstance(event, Leg)))

@@ -142,7 +142,10 @@ def sweep(
         8 * count * (state * kind.runs_kept(len(seeds)) + per_metric * len(names)), size
     )
 
-    jobs = [blocks.prepare(study, group, programs, backend) for group, programs in plans]
+    jobs = [
+        blocks.prepare(study, group, programs, backend, (len(group.positions), len(seeds)))
+        for group, programs in plans
+    ]
     shapes, backends = zip(*map(workers.plan, jobs), strict=True)
     work = list(itertools.chain(*map(blocks.cut, jobs, shapes)))
     labels = {name: axis.labels for name, axis in grid.items()}

@@ -38,7 +38,7 @@ class Threads:
 
     def plan(self, job: Job) -> tuple[tuple[int, int], str]:
         """Return the shape of a job's blocks, and the back end that will run them."""
-        return block_shape(job, self._count(job), is_accelerated(job)), job.compiled.backend
+        return block_shape(job, self._count(job)), job.compiled.backend
 
     def run(self, ledger: Ledger, progress: bool | None) -> None:
         jobs = {id(block.job): block.job for block in ledger.blocks}.values()
@@ -68,13 +68,9 @@ class Threads:
             stop.set()
 
     def _count(self, job: Job) -> int:
-        if is_accelerated(job):
+        if job.accelerated:
             return len(self._devices)
         return max(joblib.cpu_count(), 1 if job.compiled.on_host else len(self._devices))
-
-
-def is_accelerated(job: Job) -> bool:
-    return not job.compiled.on_host and jax.device_put(0).device.platform != "cpu"
 
 
 def on_a_thread(task: Callable[[], T]) -> T:
