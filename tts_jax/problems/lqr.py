@@ -78,6 +78,8 @@ class LQR(Sealed, TwoTimeScaleProblem):
     _initial_root: np.ndarray = eqx.field(repr=False)
     _initial_whitener: np.ndarray = eqx.field(repr=False)
     _inputs: ClassVar = ("A", "B", "Q", "R", "noise_cov", "exploration", "initial_gain")
+    structure: ClassVar = "PL"
+    natural_gradient: ClassVar = True
 
     def __init__(
         self,
@@ -228,6 +230,18 @@ class LQR(Sealed, TwoTimeScaleProblem):
         excess = omega.average_cost - self.value(theta)
         whitening = None if W is None else W @ Z @ W - W
         return self._if_stable(theta, Critic(excess, 2 * Z @ bellman @ Z + excess * Z, whitening))
+
+    def mean_gradient(self, theta: Array, omega: Critic) -> Array:
+        """Return h, which is H, as that reads no sample."""
+        return self.gradient(theta, omega)
+
+    @exact
+    def mean_critic_step(self, theta: Array, omega: Critic) -> Critic:
+        """Return g as the critic follows it for a small β: whitened, if the critic is."""
+        (cost, matrix, whitening), W = self.mean_residual(theta, omega), Critic(*omega).whitener
+        if W is None or whitening is None:
+            return Critic(cost, _mirror(matrix))
+        return Critic(cost, _mirror(W @ matrix @ W), _mirror(whitening))
 
     @exact
     def metrics(self, theta: Array, omega: Critic) -> dict[str, Array]:

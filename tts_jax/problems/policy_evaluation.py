@@ -85,6 +85,7 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
     experience: Experience = eqx.field(repr=False)
     solution: TDSolution = eqx.field(repr=False)
     _inputs: ClassVar = ("mdp", "features", "discount", "target", "behavior", "trace_decay")
+    structure: ClassVar = "strongly convex"
 
     def __init__(
         self,
@@ -269,6 +270,11 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
         return -self._directions(theta, omega, x)[1]
 
     # The exact answers.
+
+    @property
+    def natural_gradient(self) -> bool:
+        """Whether h has the root of ∇f but not its direction, which TDRC's ridge brings about."""
+        return self.method == "tdrc"
 
     @property
     def optimum(self) -> np.ndarray:

@@ -56,7 +56,8 @@ def curves(
     lines = _lines(ax, band, "step", steps, name, label, _scale(band, slice(None)))
     for guide in guides:
         lines += _guide(ax, band, guide)
-    references = reference if isinstance(reference, Mapping) else {"reference": reference}
+    title = getattr(reference, "attrs", {}).get("long_name", "reference")
+    references = reference if isinstance(reference, Mapping) else {title: reference}
     for (text, curve), marker in zip(references.items(), itertools.cycle(["", *"s^ovD"])):
         if curve is not None:
             x, y = _points(curve, steps)
@@ -215,6 +216,7 @@ def _guide(ax: Axes, band: xr.Dataset, guide: float | Rate) -> list[Any]:
 
 def _points(curve: Any, steps: np.ndarray) -> tuple[Any, Any]:
     if isinstance(curve, xr.DataArray) and curve.dims == ("step",):
+        curve = curve.isel(step=curve["step"].values > 0)
         return curve["step"].values, curve.values
     if isinstance(curve, int | float):
         return steps, np.full(steps.shape, curve)

@@ -1,4 +1,4 @@
-"""What the linear theory says of each setting of a study, worked out when first asked for.
+"""What the theory says of each setting of a study, worked out when first asked for.
 
 Answers are columns with a row for each setting of the flattened grid, and NaN where there is
 none. The columns are all that a file keeps; the algorithms are needed only to fill them.
@@ -21,6 +21,7 @@ from tts_jax.algorithms.batch_means import BatchMeans
 from tts_jax.algorithms.halving import HalvingLSA
 from tts_jax.algorithms.lsa import LSA
 from tts_jax.algorithms.richardson_romberg import RichardsonRomberg
+from tts_jax.algorithms.two_time_scale import TwoTimeScaleSGD
 from tts_jax.problems.finite_linear import FiniteLinear
 from tts_jax.problems.gaussian_linear import GaussianLinear
 from tts_jax.problems.least_squares import LeastSquares
@@ -38,7 +39,14 @@ TASKS = THRESHOLD, BIAS, CURVES, BOUND
 # last ones; for the others, HALVES_FROM is 0.
 FACTS = STEP_SIZE, BURN_IN, HALVES_FROM, BATCHES = "step size", "burn-in", "halves from", "batches"
 
-UNASKED = "the algorithm is not a linear one, or the file was saved without theory"
+# Curves for two time scales are estimates, so their columns have this before the metric's name.
+# One takes a compilation, which the default cap does not admit.
+PREDICTED, PREDICTION_SECONDS = "predicted", 5.0
+
+UNASKED = (
+    "the algorithm is not a linear one, or the file was saved without theory; a prediction for "
+    f"TwoTimeScaleSGD needs max_seconds={PREDICTION_SECONDS:g} for each setting"
+)
 
 Columns = dict[str, np.ndarray]
 
@@ -87,9 +95,9 @@ class Predictions:
         """Lay the answers out over the axes of an array, and `step`."""
         refusals = [
             "\n".join(f"{task}: {text}" for task, text in zip(TASKS, row, strict=True) if text)
-            or UNASKED * math.isnan(threshold)
-            for threshold, *row in zip(
-                self.column(THRESHOLD), *map(self.refusals, TASKS), strict=True
+            or UNASKED * (math.isnan(threshold) and not predicted)
+            for threshold, predicted, *row in zip(
+                self.column(THRESHOLD), self._predicted(), *map(self.refusals, TASKS), strict=True
             )
         ]
         hidden = {*FACTS, *map(refusal, TASKS)}
@@ -100,7 +108,11 @@ class Predictions:
             for name, x in (columns | {"refusals": np.array(refusals)}).items()
             if name not in grid.coords
         }
-        return xr.Dataset(variables, {**grid.coords, "step": self.steps}).copy(deep=True)
+        answers = xr.Dataset(variables, {**grid.coords, "step": self.steps}).copy(deep=True)
+        for name in variables:
+            if name.startswith(f"{PREDICTED} "):
+                answers[name].attrs["long_name"] = PREDICTED
+        return answers
 
     def work_out(self, *tasks: str, max_seconds: float = MAX_SECONDS) -> None:
         """Fill the rows that these tasks have not answered, unless as much time has been tried."""
@@ -108,6 +120,23 @@ class Predictions:
             if self.columns and max_seconds > self._granted[task]:
                 self._fill(task, max_seconds)
                 self._granted[task] = max_seconds
+        if CURVES in tasks and max_seconds >= PREDICTION_SECONDS:
+            self._predict(max_seconds)
+
+    def _predicted(self) -> np.ndarray:
+        found = [x for name, x in self.columns.items() if name.startswith(f"{PREDICTED} ")]
+        return np.isfinite(np.hstack([self.column(PREDICTED, 1), *found])).any(axis=1)
+
+    def _predict(self, max_seconds: float) -> None:
+        gaps = np.flatnonzero(~self._predicted() & (self.refusals(CURVES) == "")).tolist()
+        rows = [i for i in gaps if isinstance(self.algorithms[i], TwoTimeScaleSGD)]
+        for row in rows if len(rows) * PREDICTION_SECONDS <= max_seconds else []:
+            try:
+                curves = theory.predicted_curve(self.algorithms[row], self.steps)
+            except (theory.TheoryError, np.linalg.LinAlgError) as error:
+                self._store([row], {refusal(CURVES): str(error)})
+            else:
+                self._store([row], {f"{PREDICTED} {name}": x.values for name, x in curves.items()})
 
     def _fill(self, task: str, max_seconds: float) -> None:
         known = self.column("error" if task == CURVES else task).reshape(len(self.algorithms), -1)

@@ -104,6 +104,7 @@ class AverageRewardMDP(ActorCritic):
     _regret: np.ndarray = eqx.field(repr=False)
     _span: _Span | None = eqx.field(repr=False)  # None for tabular features
     _inputs: ClassVar = ("mdp", "features")
+    structure: ClassVar = "non-convex"
 
     def __init__(self, mdp: FiniteMDP, features: Any = None, policy: Any = None):
         self._read_mdp(mdp)

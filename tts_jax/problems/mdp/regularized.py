@@ -50,6 +50,7 @@ class RegularizedMDP(ActorCritic):
     _optimal_logits: np.ndarray = eqx.field(repr=False)
     _reachable: np.ndarray = eqx.field(repr=False)
     _inputs: ClassVar = ("mdp", "discount", "temperature")
+    structure: ClassVar = "PL"
 
     def __init__(self, mdp: FiniteMDP, discount: ArrayLike, temperature: ArrayLike):
         self._read_mdp(mdp)
@@ -99,6 +100,12 @@ class RegularizedMDP(ActorCritic):
     def optimal_policy(self) -> np.ndarray:
         """The soft optimum π*, over (state, action). Its logarithm is an optimal θ."""
         return np.exp(self._optimal_logits)
+
+    @property
+    def minimiser(self) -> np.ndarray:
+        """One optimal θ: the logits of π*, with a mean of 0 over each state's available actions."""
+        logits = np.ma.masked_array(self._optimal_logits, ~self.mdp.available)
+        return (logits - logits.mean(axis=1, keepdims=True)).filled(0)
 
     @exact
     def value(self, theta: Array) -> Array:
