@@ -26,7 +26,10 @@ from tts_jax.results.notes import ResultWarning
 from tts_jax.results.rates import Rate, RateWarning
 from tts_jax.results.result import Result, load
 from tts_jax.schedules import PowerLaw
+from tts_jax.tuning.choice import HorizonWarning, tune
+from tts_jax.tuning.diagnosis import diagnose
 from tts_jax.tuning.estimate import StepSizeEstimate, estimate_step_size
+from tts_jax.tuning.report import Diagnosis
 
 __all__ = [
     "LQR",
@@ -35,11 +38,13 @@ __all__ = [
     "AverageRewardMDP",
     "BatchMeans",
     "CheckpointError",
+    "Diagnosis",
     "FallbackWarning",
     "FiniteLinear",
     "FiniteMDP",
     "GaussianLinear",
     "HalvingLSA",
+    "HorizonWarning",
     "LeastSquares",
     "LinearProblem",
     "NestedLoop",
@@ -58,10 +63,12 @@ __all__ = [
     "TwoTimeScaleSGD",
     "UnsupportedError",
     "catalog",
+    "diagnose",
     "estimate_step_size",
     "load",
     "random",
     "run",
     "sweep",
     "theory",
+    "tune",
 ]

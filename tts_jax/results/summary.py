@@ -81,14 +81,14 @@ def as_text(lines: list[tuple[str, str]]) -> str:
     return "\n".join(["Result", *(f"  {name:{width}}  {text}" for name, text in lines)])
 
 
-def as_html(lines: list[tuple[str, str]]) -> str:
+def as_html(lines: list[tuple[str, str]], title: str = "Result") -> str:
     def cell(tag: str, text: str) -> str:
         # A dollar sign in an element of its own cannot open a formula.
         text = html.escape(text).replace("$", "<span>$</span>")
         return f'<{tag} style="text-align:left">{text}</{tag}>'
 
     body = "".join(f"<tr>{cell('th', name)}{cell('td', text)}</tr>" for name, text in lines)
-    return f'<table class="tex2jax_ignore mathjax_ignore"><caption>Result</caption>{body}</table>'
+    return f'<table class="tex2jax_ignore mathjax_ignore"><caption>{title}</caption>{body}</table>'
 
 
 def _name(algorithm: dict[str, Any]) -> str:

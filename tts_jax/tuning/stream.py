@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
 from jaxtyping import PyTree
 
 from tts_jax.algorithms import probe
 from tts_jax.algorithms.lsa import LSA
 from tts_jax.engine.groups import flatten, group_settings
 from tts_jax.engine.programs import run_keys
-from tts_jax.engine.tracing import Program, afresh, trace
 from tts_jax.problems.base import LinearProblem
+from tts_jax.tuning.compilation import compiled
 
 CHUNK = 256
 
@@ -69,13 +68,10 @@ class Stream:
 
             return lax.scan(step, (x, carry), first + jnp.arange(CHUNK))
 
-        records = []
+        records, read = [], self._readers.setdefault(reader, compiled(chunk))
         for _ in range(0, count, CHUNK):
             arguments = self._numbers, self._key, np.int64(self.count), self._x, carry
-            if reader not in self._readers:
-                with afresh():
-                    self._readers[reader] = _as_function(trace(chunk, *arguments))
-            (self._x, carry), record = self._readers[reader](*arguments)
+            (self._x, carry), record = read(*arguments)
             records.append(record)
             self.count += CHUNK
         if not np.isfinite(values := np.concatenate(records)).all():
@@ -94,14 +90,3 @@ def _push(problem: LinearProblem, x: PyTree, carry: PyTree) -> tuple[PyTree, Arr
     image = probe.times_matrix(problem, x, vector)
     record = jnp.stack([probe.excess_growth(vector, image, step_size), jnp.sum(image**2)])
     return (probe.pushed(vector, image, step_size), step_size), record
-
-
-def _as_function(program: Program) -> Callable[..., Any]:
-    compiled, structure = _compile(program), jax.tree.structure(program.outputs)
-    constants = jax.device_put(program.constants)
-    return lambda *args: jax.tree.unflatten(structure, compiled(*constants, *jax.tree.leaves(args)))
-
-
-@functools.lru_cache(maxsize=64)
-def _compile(program: Program) -> Callable[..., Any]:
-    return jax.jit(jaxpr_as_fun(program.jaxpr))
