@@ -1,11 +1,12 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
 
 import tts_jax as tts
-from tests.problems import BACKENDS, CRITICS, paper_sgd, rotation_lsa
+from tests.problems import BACKENDS, CRITICS, Clock, paper_sgd, rotation_lsa
 from tts_jax.engine import blocks, workers
 
 
@@ -114,3 +115,41 @@ def test_selecting_settings():
     for missing in (0.5, slice(3, 2)):
         with pytest.raises(KeyError, match=r"choose from \[0.01, 0.001\]"):
             grid.sel(step_size=missing)
+
+
+class Steered(Clock):
+    """θ reaches the sample only after a delay, and decides how long an inner loop runs."""
+
+    def init(self, key):
+        return 0.0, 0.0, (0.0, 0.0, 0, jax.random.uniform(key))
+
+    def sample(self, key, x, theta):
+        count = jax.lax.while_loop(lambda n: n < x[1], lambda n: n + 1, 0)
+        return theta, x[0], count, x[3] + jax.random.uniform(key)
+
+    def residual(self, theta, omega, x):
+        return omega - x[2] - x[3]
+
+
+@pytest.mark.parametrize(
+    ("build", "along_settings", "shared_parts"),
+    [
+        (lambda x: rotation_lsa(x / 100), True, 3),
+        (lambda x: rotation_lsa(noise=x), True, 2),
+        (lambda x: tts.LSA(tts.catalog.random_walk("dependent", 0.6), x / 10), True, 5),
+        (lambda x: tts.TwoTimeScaleSGD(Steered(), x, 1), True, 1),
+        (lambda x: tts.LSA(rotation_lsa().problem, tts.PowerLaw(0.01, x)), False, 0),
+    ],
+    ids=["step size", "noise", "TD", "steered", "exponent"],
+)
+def test_settings_share_what_does_not_depend_on_them(
+    build, along_settings, shared_parts, monkeypatch
+):
+    jobs, prepare = [], blocks.prepare
+    monkeypatch.setattr(blocks, "prepare", lambda *x: jobs.append(prepare(*x)) or jobs[-1])
+    axes, options = {"x": np.linspace(0.1, 1, 64)}, {"steps": 150, "seeds": 64}
+    fused, scan = (tts.sweep(build, axes, **options, backend=backend) for backend in BACKENDS)
+    xr.testing.assert_allclose(fused.data, scan.data, rtol=1e-9)
+    assert jobs[0].along_settings == along_settings
+    # Those of the sample, and the count of an average.
+    assert len(jobs[0].compiled.advance._signature._alike) == shared_parts

@@ -13,6 +13,7 @@ single      a step with those values in float32
 backends    a jaxpr as a function of many runs: fused or scan
 unrolling   several steps in each pass of scan's loop, for accelerators
 trial       a short run that holds a GPU kernel against scan
+sharing     the parts of a state that settings have in common
 blocks      a group cut into blocks
 legs        one block, run in stretches after which it can be put down
 workers     blocks on threads and local devices, with progress and Ctrl-C

@@ -19,11 +19,13 @@ from tts_jax._warn import warn
 from tts_jax.engine.groups import Group
 from tts_jax.engine.jaxprs import largest_factorisation
 from tts_jax.engine.programs import Programs
+from tts_jax.engine.sharing import varying_carry
 from tts_jax.engine.tracing import Program
 from tts_jax.engine.trial import difference, short_run
 from tts_jax.engine.unrolling import unrolled
 from tts_jax.fusion import (
     MAX_INSTRUCTIONS,
+    MAX_WIDTH,
     GpuKernel,
     Kernel,
     LanesLast,
@@ -43,6 +45,8 @@ QUICK_ENTRIES = 256
 # and blocks one of them to wait. If all wait at once, it hangs for good. So batches stay under
 # this many n³, which allows for 32 n³ operations each; a single matrix is never spread.
 LAPACK_BATCH_WORK = 6250
+# With fewer settings, most lanes would idle if they held settings.
+SHARING_SETTINGS = 12
 # What an accelerator is taken to have, if it does not say.
 DEVICE_BYTES = 2**32
 
@@ -120,6 +124,31 @@ def _mapped(
     return in_turns
 
 
+def lanes_hold_settings(
+    backend: str, group: Group, programs: Programs, size: Sequence[int]
+) -> bool:
+    """Tell whether so many settings × seeds run faster with settings in the lanes than seeds.
+
+    Settings share their draws, but may need a `pow` or a table each, and may leave lanes idle.
+    """
+
+    def tiles(along_settings: bool, width: int) -> int:
+        lanes, rows = size if along_settings else size[::-1]
+        return rows * math.ceil(lanes / width)
+
+    if 2 * tiles(True, MAX_WIDTH) < tiles(False, MAX_WIDTH):
+        return True
+    if backend == "scan" or size[0] < SHARING_SETTINGS or accelerator_bytes(default_device()):
+        return False
+
+    def cost(along_settings: bool) -> float:
+        kernel = _Builder(group, programs, along_settings, 0).advance(gpu=False, patient=False)
+        fuses = isinstance(kernel, Kernel)
+        return kernel.cost * tiles(along_settings, kernel.width) if fuses else math.inf
+
+    return cost(True) < cost(False)
+
+
 def choose(
     backend: str, group: Group, programs: Programs, along_settings: bool, samples: int
 ) -> Compiled:
@@ -179,31 +208,36 @@ class _Builder:
 
     def fused(self, gpu: bool, patient: bool) -> Compiled:
         """Raise `UnsupportedError` if the step does not fuse. XLA may run the other programs."""
-        p, along = self.programs, self.along_settings
-        numbers = tuple(along and len(x) > 1 for x in self.group.arrays)
-        seed, carry = (not along,), (True,) * len(self._donated())
-
-        def kernel(program: Program, varying: tuple[bool, ...], limit: int) -> Any:
-            varying = (False,) * len(program.constants) + numbers + varying
-            donated = self._donated() if program is p.advance else range(0)
-            return _kernel(GpuKernel if gpu else Kernel, program, varying, limit, donated)
+        p, advance = self.programs, self.advance(gpu, patient)
+        seed, carry = (not self.along_settings,), (True,) * len(self._donated())
 
         def helper(program: Program, varying: tuple[bool, ...]) -> Batched:
             if p.unchecked > QUICK_ENTRIES:
                 return _seldom_called(program)
-            fused = kernel(program, varying, QUICK_INSTRUCTIONS)
+            varying = (False,) * len(program.constants) + self._numbers() + varying
+            fused = _kernel(gpu, program, varying, QUICK_INSTRUCTIONS)
             return _seldom_called(program) if isinstance(fused, UnsupportedError) else fused
 
-        varying = (*seed, *carry, False)
-        advance = kernel(p.advance, varying, QUICK_INSTRUCTIONS)
-        if isinstance(advance, TooLargeError) and patient:
-            advance = kernel(p.advance, varying, MAX_INSTRUCTIONS)
         if isinstance(advance, UnsupportedError):
             raise type(advance)(*advance.args)  # the cache's own must not gather tracebacks
         start = helper(p.start, seed)
         audit, measure, finish = (helper(x, carry) for x in (p.audit, p.measure, p.finish))
         memory = self.device_bytes if gpu else 0
         return Compiled("fused", start, advance, audit, measure, finish, not gpu, memory)
+
+    def advance(self, gpu: bool, patient: bool) -> Any:
+        """Return the kernel of the time loop, or what stands in its way."""
+        program, numbers, donated = self.programs.advance, self._numbers(), self._donated()
+        varying = (False,) * len(program.constants) + numbers
+        varying += (not self.along_settings, *[True] * len(donated), False)
+        alike: tuple[int, ...] = ()
+        if self.along_settings and not gpu:
+            flags = varying_carry(self.programs, numbers, seed=False)
+            alike = tuple(i for i, flag in zip(donated, flags, strict=True) if not flag)
+        kernel = _kernel(gpu, program, varying, QUICK_INSTRUCTIONS, donated, alike)
+        if isinstance(kernel, TooLargeError) and patient:
+            return _kernel(gpu, program, varying, MAX_INSTRUCTIONS, donated, alike)
+        return kernel
 
     def doubt(self, fused: Compiled) -> str | None:
         """Try GPU kernels on each device that may get a block, and say what went wrong."""
@@ -222,6 +256,10 @@ class _Builder:
                 return f"differs from scan on {device} in {found}"
         return None
 
+    def _numbers(self) -> tuple[bool, ...]:
+        """Tell which of the algorithm's arrays vary from lane to lane."""
+        return tuple(self.along_settings and len(x) > 1 for x in self.group.arrays)
+
     def _donated(self) -> range:
         """Return where `advance` takes its carry, which nothing needs once it is advanced."""
         span = len(self.programs.advance.jaxpr.in_avals) - 1
@@ -237,11 +275,18 @@ def _seldom_called(program: Program) -> Batched:
 
 @functools.lru_cache(maxsize=256)
 def _kernel(
-    kind: type, program: Program, varying: tuple[bool, ...], limit: int, donated: range
+    gpu: bool,
+    program: Program,
+    varying: tuple[bool, ...],
+    limit: int,
+    donated: range = range(0),
+    alike: tuple[int, ...] = (),
 ) -> Batched | UnsupportedError:
     """Return the kernel, or what stands in its way."""
     try:
-        return kind(program.jaxpr, varying, limit, donated=donated)
+        return (GpuKernel if gpu else Kernel)(
+            program.jaxpr, varying, limit, donated=donated, alike=alike
+        )
     except UnsupportedError as error:
         return type(error)(*error.args)  # without the traceback, which holds all that was emitted
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tts_jax.engine.backends import Compiled, choose
+from tts_jax.engine.backends import Compiled, choose, lanes_hold_settings
 from tts_jax.engine.groups import Group
 from tts_jax.engine.programs import Programs
-from tts_jax.fusion import MAX_WIDTH, origin
+from tts_jax.fusion import origin
 
 # The metrics that a block holds until it ends: on a processor, and on an accelerator.
 RECORD_BYTES = 2**25, 2**28
@@ -78,12 +78,7 @@ class Block:
 
 def prepare(study: Study, group: Group, programs: Programs, backend: str, whole: Size) -> Job:
     """Pick a back end. `whole` is the size of the job of which this may be a part."""
-
-    def tiles(rows: int, lanes: int) -> int:
-        return rows * math.ceil(lanes / MAX_WIDTH)
-
-    # Lanes hold seeds, unless these are so few that most lanes would idle.
-    along_settings = 2 * tiles(*whole[::-1]) < tiles(*whole)
+    along_settings = lanes_hold_settings(backend, group, programs, whole)
     compiled = choose(backend, group, programs, along_settings, math.prod(whole) * study.steps)
     return Job(study, group, programs, compiled, along_settings)
 
@@ -114,7 +109,8 @@ def block_shape(job: Job, workers: int) -> Size:
         count = math.ceil(rows / shape[0]) * math.ceil(tiles / shape[1])
         return math.ceil(count / workers) * math.prod(shape)
 
-    shapes = list(map(shape, range(min(rows, wanted), 0, -1)))
+    # Where shapes tie, the first is taken: the one with the most seeds of each setting.
+    shapes = list(map(shape, range(1, min(rows, wanted) + 1)))[:: 1 if job.along_settings else -1]
     most = max(min(4 * budget, roomy), min(map(math.prod, shapes)))
     best_rows, best_tiles = min((s for s in shapes if math.prod(s) <= most), key=duration)
     best = best_rows, min(best_tiles * tile, lanes)

@@ -163,9 +163,12 @@ class Emitter:
         copies = self.compute(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
         return Value(copies, x.dtype, True)
 
+    def first_lane(self, x: Value) -> Value:
+        return Value(self.compute(f"extractelement {x}, i32 0"), x.dtype) if x.varying else x
+
     def opaque(self, x: Value) -> Value:
-        """Hide from LLVM where a GPU thread's 32-bit integer comes from. It costs nothing."""
-        if not self.gpu:
+        """Hide from LLVM where a 32-bit scalar comes from. It costs nothing."""
+        if x.varying:
             return x
         return Value(self.compute(f'call i32 asm "", "=r,0"({x}) nounwind memory(none)'), x.dtype)
 

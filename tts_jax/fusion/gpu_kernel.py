@@ -81,8 +81,9 @@ class GpuKernel:
         varying: Sequence[bool],
         limit: int = MAX_INSTRUCTIONS,
         donated: Collection[int] = (),
+        alike: Collection[int] = (),
     ):
-        self._signature, emit = Signature(jaxpr, varying, donated), Emitter(limit, gpu=True)
+        self._signature, emit = Signature(jaxpr, varying, donated, alike), Emitter(limit, gpu=True)
         _emit_thread(emit, self._signature)
         arrays = range(len(jaxpr.in_avals) + len(jaxpr.out_avals))
         parameters = "".join(f", i64 %address{i}, i64 %stride{i}, i64 %lanes{i}" for i in arrays)

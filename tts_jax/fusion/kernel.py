@@ -18,7 +18,9 @@ from tts_jax.fusion.rules.control import repeat
 from tts_jax.fusion.signature import Signature, lanes_last, lanes_second
 
 MAX_WIDTH = 64
-LANE_COST = 80  # what a lane-by-lane call weighs, in instructions
+LANE_COST = 80  # what a lane-by-lane call adds to a function's size, in instructions
+# And what it takes for each lane, if it moves a row or calls the C library.
+MOVE_COST, LIBRARY_COST = 4, 300
 # Compile time grows faster than the function does: at this size it is over half a minute.
 MAX_INSTRUCTIONS = 200_000
 # What the calling thread must have. An instruction adds two slots at most, of up to 16 doubles.
@@ -54,10 +56,12 @@ class Kernel:
         limit: int = MAX_INSTRUCTIONS,
         width: int | None = None,
         donated: Collection[int] = (),
+        alike: Collection[int] = (),
     ):
-        self._signature, emit = Signature(jaxpr, varying, donated), Emitter(limit)
+        self._signature, emit = Signature(jaxpr, varying, donated, alike), Emitter(limit)
         _emit_tiles(emit, self._signature)
         self.width = width or _width_for(emit)
+        self.cost = _cost(emit, self.width)
         self._text = emit.text(_MODULE, self.width)
         self._function: Any = None
         self._compiling = threading.Lock()
@@ -122,10 +126,24 @@ def _emit_tiles(emit: Emitter, signature: Signature) -> None:
 
 
 def _width_for(emit: Emitter) -> int:
-    """Choose the lanes: a short function needs several registers per value to hide latency."""
-    size = len(emit.lines) + LANE_COST * emit.lane_by_lane_count
+    """Choose the lanes: a short function needs several registers per value to hide latency.
+
+    So does a long one, to spread the work that all lanes share.
+    """
+    vectors = sum(WIDTH in line for line in emit.lines)
+    size = vectors + LANE_COST * emit.lane_by_lane_count
     registers = 8 if size < 2_000 else 4 if size < 4_000 else 2
+    while registers < 8 and 4 * (len(emit.lines) - vectors) > registers * size:
+        registers *= 2
     return registers * native.doubles_per_register()
+
+
+def _cost(emit: Emitter, width: int) -> float:
+    """Return a rough count of the instructions in one pass over a tile, for comparing kernels."""
+    vectors = sum(WIDTH in line for line in emit.lines)
+    moves = sum("_rows." in line for line in emit.lines)
+    by_lane = MOVE_COST * moves + LIBRARY_COST * (emit.lane_by_lane_count - moves)
+    return len(emit.lines) + vectors * (width / native.doubles_per_register() - 1) + by_lane * width
 
 
 def _locate(emit: Emitter, i: int, aval: Any, varying: bool, row: Value, lane: Value) -> Memory:

@@ -15,6 +15,7 @@ def host() -> tuple[str, str]:
     """Return the name and the features of this processor."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
-from tts_jax.fusion.emitter import Emitter
+from tts_jax.fusion.emitter import Emitter, each
 from tts_jax.fusion.in_place import origin
 from tts_jax.fusion.interpreter import evaluate
 from tts_jax.fusion.memory import Memory, assign
@@ -20,10 +20,18 @@ class Signature:
 
     A call may overwrite the `donated` inputs, which must not overlap any other. A large one that
     the function only updates is returned as the output, so its size costs nothing.
+
+    Inputs that are `alike` have every lane, but the caller vouches that a row's lanes are equal.
     """
 
-    def __init__(self, jaxpr: ClosedJaxpr, varying: Sequence[bool], donated: Collection[int]):
-        self._jaxpr, self.varying = jaxpr, varying
+    def __init__(
+        self,
+        jaxpr: ClosedJaxpr,
+        varying: Sequence[bool],
+        donated: Collection[int],
+        alike: Collection[int] = (),
+    ):
+        self._jaxpr, self.varying, self._alike = jaxpr, varying, alike
         self.inputs: list[Any] = jaxpr.in_avals
         self.outputs: list[Any] = jaxpr.out_avals
         origins = {origin(jaxpr, output): output for output in range(len(self.outputs))}
@@ -44,12 +52,14 @@ class Signature:
 
     def emit_call(self, emit: Emitter, locate: Callable[[int, Any, bool], Memory]) -> None:
         """Emit the jaxpr. `locate(i, aval, varying)` finds array i; outputs follow the inputs."""
-        inputs = []
+        inputs: list[Any] = []
         for i, (aval, varying) in enumerate(zip(self.inputs, self.varying, strict=True)):
             updated = i in self.in_place.values()
             inputs.append(
                 replace(locate(i, aval, varying), writable=updated, invariant=not updated)
             )
+            if i in self._alike and not updated:
+                inputs[i] = each(emit.first_lane, inputs[i].load())
         results = evaluate(emit, self._jaxpr, inputs)
         outputs = [
             inputs[self.in_place[i]].view(aval.shape)

@@ -21,8 +21,7 @@ def threefry(emit: Emitter, key: Value, counter: Value) -> Value:
     """Encrypt one block: Threefry-2x32-20 (Salmon, Moraes, Dror and Shaw, 2011)."""
     op = emit.op
     # LLVM's loop optimiser takes seconds over rounds on a loop counter, if it can follow them.
-    # Vectors stop it, and on a GPU opaque values do.
-    k0, k1 = _words(emit, emit.spread(key))
+    k0, k1 = _words(emit, key)
     schedule = k0, k1, op("xor", op("xor", k0, k1), PARITY)
     x0, x1 = map(emit.opaque, map(functools.partial(op, "add"), _words(emit, counter), schedule))
     for i in range(1, 6):
