@@ -88,6 +88,7 @@ def test_a_finished_study_is_read_and_extended_without_being_redone(path, sample
     before = path.read_bytes()
     assert taken() == taken(keep="summary") == taken(record=[10, 1500]) == 0
     assert path.read_bytes() == before
+    assert taken(seeds=70) == 0
     assert taken(steps=2100, record=[10, 2100]) == 600 * 450
     assert taken(steps=2100, seeds=160, record=[10, 2100]) == 2100 * 30
     assert taken(steps=4000, seeds=[*range(160), 999], record=[10, 3000]) == 1900 * 480 + 4000 * 3
@@ -131,8 +132,8 @@ def test_the_check_at_the_end_of_a_short_study_does_not_carry_over(path, backend
         ({"build": lambda step_size: rotation_lsa(step_size, 2.1)}, r"problem\.matrix_noise"),
         ({"metrics": "error"}, "differs in metrics"),
         ({"dtype": "float32"}, "differs in dtype"),
-        ({"seeds": 149}, "has 150 seeds"),
-        ({"seeds": range(1, 300)}, "has 150 seeds"),
+        ({"seeds": [0, 2]}, "has other seeds"),
+        ({"seeds": range(1, 300)}, "has other seeds"),
         ({"steps": 1499}, "has reached step 1,500"),
         ({"record": [7, 1500]}, "passed step 7 without recording"),
     ],
@@ -161,13 +162,14 @@ def test_a_different_log_of_transitions_is_refused(path):
         ({"late": 2.0}, True),
         ({"unit": 2.0}, True),
         ({"rare": 2.0}, False),
+        ({"power": 4}, False),
     ],
 )
 def test_changed_code_is_refused(path, monkeypatch, change, upgraded):
-    def run(drift=1.0, late=1.0, unit=1.0, rare=1.0):
+    def run(drift=1.0, late=1.0, unit=1.0, rare=1.0, power=2):
         class Mine(Clock):
             def gradient(self, theta, omega, x):
-                return -jnp.where(x < 1e-9, rare, drift)
+                return -jnp.where(x < 1e-9, rare * x**power, drift)
 
             def metrics(self, theta, omega):
                 return {"time": unit * theta}
@@ -177,10 +179,38 @@ def test_changed_code_is_refused(path, monkeypatch, change, upgraded):
 
     first = run()
     if upgraded:  # so that only the probe can tell
-        monkeypatch.setattr(identity, "_installation", lambda: "another")
+        monkeypatch.setattr(identity, "installation", lambda: "another")
     assert_same(run(), first)
     with refused(path, "differs in its code"):
         run(**change)
+
+
+def test_rounding_is_no_change_of_code_after_an_upgrade(path, monkeypatch):
+    class Cancelling(Clock):
+        names: np.ndarray
+
+        def gradient(self, theta, omega, x):
+            return theta - 1 / 3
+
+        def metrics(self, theta, omega):
+            return {"gap": theta * theta / 2 - theta / 3 + 1 / 18}
+
+    def build(chaotic):
+        if chaotic:
+            return tts.TwoTimeScaleSGD(tts.catalog.polyak_lojasiewicz(), 0.9, 0.9)
+        return tts.TwoTimeScaleSGD(Cancelling(np.array(["age"])), 0.3, 1)
+
+    first = sweep(path, {"chaotic": [False, True]}, build, seeds=2)
+    monkeypatch.setattr(identity, "installation", lambda: "another")
+    again = sweep(path, {"chaotic": [False, True]}, build, seeds=2, backend="scan")
+    np.testing.assert_array_equal(again.final["theta"], first.final["theta"])
+
+
+def test_fewer_seeds_may_go_further_and_the_rest_catch_up(path):
+    with stopped_after(25):
+        sweep(path)
+    assert_same(sweep(path, seeds=10, steps=2000), sweep(seeds=10, steps=2000))
+    assert_same(sweep(path, steps=2000), sweep(steps=2000))
 
 
 def test_a_study_that_never_began_does_not_claim_the_file(path):
@@ -209,10 +239,14 @@ def test_bad_files_are_named(path):
         path.write_bytes(content)
         with refused(path, r"study\.ckpt is (truncated|not a checkpoint)"):
             sweep(path)
-    for statement, message in [("user_version = 9", "version 9"), ("application_id = 0", "not a")]:
+    for statement, message in [
+        ("PRAGMA user_version = 9", "version 9"),
+        ("PRAGMA application_id = 0", "not a checkpoint"),
+        ("UPDATE pieces SET step = 1400 WHERE id = 1", "is damaged"),
+    ]:
         path.write_bytes(whole)
-        with contextlib.closing(sqlite3.connect(path)) as file:
-            file.execute(f"PRAGMA {statement}")
+        with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as file:
+            file.execute(statement)
         with refused(path, message):
             sweep(path)
     with pytest.raises(IsADirectoryError, match="checkpoint is the folder"):

@@ -5,18 +5,17 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
-import numpy as np
 import optax
 import pytest
 from distributed import Client
 
 import tts_jax as tts
 from tests.problems import Clock, assert_same, clock, rotation_lsa
-from tts_jax.engine import blocks, ledger, provenance, remote
+from tts_jax.engine import blocks, identity, ledger, parcels, remote
 
 
 def sweep(**options):
@@ -26,7 +25,8 @@ def sweep(**options):
 
 def as_in_a_notebook():
     """Return a function whose classes and lambdas no other process can import."""
-    table = np.arange(100.0)
+    with jax.enable_x64(True):
+        table = jax.numpy.arange(100.0) / 7
 
     class Pair(NamedTuple):
         slow: float
@@ -42,7 +42,7 @@ def as_in_a_notebook():
         def metrics(self, theta, omega):
             return {self.label: theta.slow + theta.fast}
 
-    class Mine(Base):
+    class Mine(Base, Generic[TypeVar("T")]):
         shape: object
 
         def __init__(self, noise):
@@ -134,22 +134,33 @@ def test_a_forked_worker_is_refused():
 def test_what_cannot_work_is_named(monkeypatch):
     with pytest.raises(TypeError, match="executor is 4; it must be a concurrent"):
         sweep(executor=4)
-    lock, versions = threading.Lock(), provenance.versions()
+    lock = threading.Lock()
 
     class Locked(Clock):
         def in_domain(self, theta):
             return not lock.locked()
 
-    def older_on_workers():
-        here = threading.current_thread().name.startswith("worker")
-        return versions | {"jax": "0.1"} if here else versions
+    def place():
+        return threading.current_thread().name.startswith("worker")
+
+    class Stale(Clock):
+        def gradient(self, theta, omega, x):
+            return 1.0 + place()
 
     with ThreadPoolExecutor(1, "worker") as executor:
         with pytest.raises(TypeError, match=r"cannot be sent.*lock"):
             tts.run(clock(Locked()), steps=1, seeds=1, executor=executor)
-        monkeypatch.setattr(provenance, "versions", older_on_workers)
-        with pytest.raises(ValueError, match=r"a worker of executor has jax 0\.1"):
+        with pytest.raises(ValueError, match="computes something else on a worker"):
+            tts.run(clock(Stale()), steps=1, seeds=1, executor=executor)
+        monkeypatch.setattr(identity, "installation", place)
+        with pytest.raises(ValueError, match="a worker of executor has another version"):
             sweep(executor=executor)
+
+
+def test_threads_use_the_callers_own_classes(monkeypatch):
+    monkeypatch.setattr(parcels, "unpack", None)
+    with ThreadPoolExecutor(1) as executor:
+        assert tts.run(clock(), steps=3, seeds=1, executor=executor).mean("time")[-1] == 3
 
 
 DEVICES = """

@@ -29,7 +29,7 @@ MAX_STATE_BYTES = 9 * 10**8  # SQLite holds 1e9 bytes in a row
 _SCHEMA = [
     "CREATE TABLE IF NOT EXISTS study (description TEXT, arrays BLOB)",
     """CREATE TABLE IF NOT EXISTS pieces (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT, job INT, step INT,
+        id INTEGER PRIMARY KEY AUTOINCREMENT, kind INT, job INT, step INT,
         first_setting INT, end_setting INT, first_seed INT, end_seed INT, arrays BLOB)""",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
@@ -46,11 +46,28 @@ class Identity(Protocol):
     def difference(self, saved: dict[str, Any]) -> str | None: ...
 
 
+_STATE, _METRICS = 0, 1
+
+
 class _Piece(NamedTuple):
-    id: int
+    """The head of a row, which its arrays repeat under their checksum."""
+
+    kind: int
+    job: int
     step: int
-    here: tuple[slice, ...]  # its overlap with a block, within the block
-    there: tuple[slice, ...]  # and within itself
+    first_setting: int
+    end_setting: int
+    first_seed: int
+    end_seed: int
+
+    def overlap(self, block: Block) -> list[tuple[slice, ...]]:
+        """Return where its runs and a block's meet: within the block, and within itself."""
+        ends = np.array([_bounds(block), self[3:]])
+        low, high = ends[:, ::2].max(axis=0), ends[:, 1::2].min(axis=0)
+        return [tuple(map(slice, low - corner, high - corner)) for corner in ends[:, ::2]]
+
+    def is_within(self, block: Block) -> bool:
+        return bool((np.subtract(self[3:], _bounds(block)) * [1, -1, 1, -1] >= 0).all())
 
 
 def as_path(checkpoint: Any) -> Path:
@@ -71,7 +88,8 @@ class Checkpoint:
         self._path, self._study, self._identity = path, jobs[0].study, identity
         self._jobs = {id(job): i for i, job in enumerate(jobs)}
         self._lock, self._recent = threading.Lock(), dict[int, list[np.ndarray]]()
-        self._recorded = np.empty(0, int)
+        self._seeds, self._recorded = self._study.seeds, np.empty(0, int)
+        self._pieces: dict[Block, dict[int, _Piece]] = {}  # those that overlap it, by id
         self._heading: tuple[str, bytes] | None = None
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._explained():
@@ -91,24 +109,28 @@ class Checkpoint:
                 )
         with self._explained():
             self._file.execute("PRAGMA locking_mode = EXCLUSIVE")
-            self._pages = self._ask("PRAGMA page_count")
-            if self._path.stat().st_size != self._pages * self._ask("PRAGMA page_size"):
+            size = self._ask("PRAGMA page_count") * self._ask("PRAGMA page_size")
+            if self._path.stat().st_size != size:
                 raise self._refusal("is truncated, damaged or not a checkpoint")
             self._file.execute("BEGIN EXCLUSIVE")
             self._file.execute("ROLLBACK")  # the lock stays
-            if self._pages:
-                self._check_file()
-                self._check_study()
-            blocks = [part for block in blocks for part in self._split(block)]
+            pieces = self._read_heads() if size else {}
+            ids, heads = np.array([*pieces], int), np.array([*pieces.values()], int).reshape(-1, 7)
+            for block in blocks:
+                near = ids[self._overlapping(heads, block)].tolist()
+                for part in _split(block, [pieces[i] for i in near]):
+                    inside = self._overlapping(np.reshape([pieces[i] for i in near], (-1, 7)), part)
+                    self._pieces[part] = {i: pieces[i] for i in itertools.compress(near, inside)}
+            if size:
+                self._check_study(max(piece.step for piece in pieces.values()))
         # A step that this study does not record stays on offer if every run is past it.
-        complete = self._recorded[self._recorded < min(map(self.reached, blocks))]
-        arrays = _pack([self._study.seeds, np.union1d(complete, self._study.record)])
+        complete = self._recorded[self._recorded < min(map(self.reached, self._pieces))]
+        arrays = _pack([self._seeds, np.union1d(complete, self._study.record)])
         self._heading = json.dumps(self._identity.as_data()), arrays
-        return blocks
+        return list(self._pieces)
 
     def reached(self, block: Block) -> int:
-        with self._lock, self._explained():
-            return max((piece.step for piece in self._pieces("state", block)), default=0)
+        return max((piece.step for piece in self._pieces[block].values()), default=0)
 
     def read(self, block: Block) -> tuple[Position | None, dict[int, np.ndarray]]:
         """Return where a block stands, and its metrics at the steps before that."""
@@ -118,99 +140,78 @@ class Checkpoint:
         carry = [np.empty((*size, *x.shape), x.dtype) for x in programs.start.jaxpr.out_avals]
         earlier = [k for k in self._study.record.tolist() if k < step]
         metrics = {k: np.full((*size, len(programs.metrics)), np.nan) for k in earlier}
+        pieces = {
+            i: x for i, x in self._pieces[block].items() if x.kind == _METRICS or x.step == step
+        }
         with self._lock, self._explained():
-            states = [piece for piece in self._pieces("state", block) if piece.step == step]
-            tables = self._pieces("metrics", block)
             # Neighbouring blocks may be parts of one piece.
-            self._recent = {
-                x.id: self._recent.get(x.id) or self._load(x.id) for x in states + tables
-            }
-            for piece in states:
-                for whole, saved in zip(carry, self._recent[piece.id], strict=True):
-                    whole[piece.here] = saved[piece.there]
-            for piece in tables:
-                for k, saved in zip(*self._recent[piece.id], strict=True):
-                    if k in metrics:
-                        metrics[k][piece.here] = saved[piece.there]
+            self._recent = loaded = {i: self._recent.get(i) or self._load(i)[1:] for i in pieces}
+        for i, piece in pieces.items():
+            here, there = piece.overlap(block)
+            if piece.kind == _STATE:
+                pairs = list(zip(carry, loaded[i], strict=True))
+            else:
+                pairs = [(metrics[k], x) for k, x in zip(*loaded[i], strict=True) if k in metrics]
+            for whole, saved in pairs:
+                whole[here] = saved[there]
         return Position(step, carry), metrics
 
     def write(self, block: Block, position: Position, metrics: dict[int, np.ndarray]) -> None:
         if position.step == self.reached(block):
             return
-        pieces = {"state": _pack(position.carry)}
+        contents = {_STATE: position.carry}
         if earlier := [k for k in metrics if k < position.step]:
-            pieces["metrics"] = _pack([np.array(earlier), np.array([metrics[k] for k in earlier])])
-        job, bounds = self._jobs[id(block.job)], _bounds(block)
+            contents[_METRICS] = [np.array(earlier), np.array([metrics[k] for k in earlier])]
+        place = self._jobs[id(block.job)], position.step, *_bounds(block)
+        rows = {_Piece(k, *place): _pack([np.array([k, *place]), *x]) for k, x in contents.items()}
+        states = {i: piece for i, piece in self._pieces[block].items() if piece.kind == _STATE}
+        stale = [(i,) for i, piece in states.items() if piece.is_within(block)]
         with self._lock, self._explained(), self._file:
             self._file.execute("BEGIN")
             if self._heading:
                 for statement in [*_SCHEMA, "DELETE FROM study"]:
                     self._file.execute(statement)
                 self._file.execute("INSERT INTO study VALUES (?, ?)", self._heading)
-            self._file.execute(
-                "DELETE FROM pieces WHERE kind = 'state' AND job = ? AND first_setting >= ? "
-                "AND end_setting <= ? AND first_seed >= ? AND end_seed <= ?",
-                (job, *bounds),
-            )
-            for kind, arrays in pieces.items():
-                row = kind, job, position.step, *bounds, arrays
-                self._file.execute("INSERT INTO pieces VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            self._file.executemany("DELETE FROM pieces WHERE id = ?", stale)
+            insert = "INSERT INTO pieces VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
+            written = {self._file.execute(insert, (*x, rows[x])).lastrowid or 0: x for x in rows}
             self._file.commit()
-            self._heading, self._pages = None, 1
+            self._heading, self._pieces[block] = None, written  # it will not be read again
 
-    def _check_file(self) -> None:
+    def _read_heads(self) -> dict[int, _Piece]:
         if self._ask("PRAGMA application_id") != APPLICATION_ID:
             raise self._refusal("is not a checkpoint of tts_jax")
         if (version := self._ask("PRAGMA user_version")) != FORMAT_VERSION:
             raise self._refusal(f"has format version {version}, which needs a later tts_jax")
-        # Runs may be due in days, and damage should show before the first of them.
-        for (arrays,) in self._file.execute("SELECT arrays FROM pieces"):
-            _unpack(arrays)
+        rows = self._file.execute(f"SELECT id, {', '.join(_Piece._fields)} FROM pieces").fetchall()
+        # A block may not be due for days, and damage should show before any work.
+        if not rows or any(self._load(i)[0].tolist() != head for i, *head in rows):
+            raise self._refusal("is damaged")
+        return {i: _Piece(*head) for i, *head in rows}
 
-    def _check_study(self) -> None:
+    def _check_study(self, furthest: int) -> None:
         seeds, self._recorded = _unpack(self._ask("SELECT arrays FROM study"))
         saved, study = json.loads(self._ask("SELECT description FROM study")), self._study
         if what := self._identity.difference(saved):
             raise self._refusal(f"is of a different study, which differs in {what}")
-        if not np.array_equal(seeds, study.seeds[: len(seeds)]):
-            raise self._refusal(f"has {len(seeds):,} seeds, and seeds must begin with all of them")
-        if (furthest := self._ask("SELECT max(step) FROM pieces")) > study.steps:
-            raise self._refusal(f"has reached step {furthest:,}, and steps must be no less")
+        shorter, self._seeds = sorted([seeds, study.seeds], key=len)
+        if not np.array_equal(shorter, self._seeds[: len(shorter)]):
+            raise self._refusal("has other seeds, and one list must begin with the other")
+        if (reached := max(map(self.reached, self._pieces))) > study.steps:
+            raise self._refusal(f"has reached step {reached:,}, and steps must be no less")
         for step in np.setdiff1d(study.record[study.record < furthest], self._recorded):
             raise self._refusal(f"passed step {step:,} without recording it, and record needs it")
 
-    def _split(self, block: Block) -> Iterator[Block]:
-        steps = np.zeros((len(block.settings), len(block.seeds)), np.int64)
-        for piece in self._pieces("state", block):
-            steps[piece.here] = np.maximum(steps[piece.here], piece.step)
-
-        def stretches(numbers: range, axis: int) -> list[range]:
-            cuts = 1 + np.flatnonzero(np.diff(steps, axis=axis).any(axis=1 - axis))
-            return [numbers[i:j] for i, j in itertools.pairwise([0, *cuts, None])]
-
-        for parts in itertools.product(stretches(block.settings, 0), stretches(block.seeds, 1)):
-            whole = parts == (block.settings, block.seeds)
-            yield block if whole else Block(block.job, *parts, (len(parts[0]), len(parts[1])))
-
-    def _pieces(self, kind: str, block: Block) -> list[_Piece]:
-        def within(ends: Any, other: Any) -> tuple[slice, ...]:
-            low, high = np.maximum(ends, other)[::2], np.minimum(ends, other)[1::2]
-            return tuple(map(slice, low - ends[::2], high - ends[::2]))
-
-        query = (
-            "SELECT id, step, first_setting, end_setting, first_seed, end_seed FROM pieces "
-            "WHERE kind = ? AND job = ? AND end_setting > ? AND first_setting < ? "
-            "AND end_seed > ? AND first_seed < ?"
-        )
-        own, job = _bounds(block), self._jobs[id(block.job)]
-        rows = self._file.execute(query, (kind, job, *own)) if self._pages else []
-        return [_Piece(i, step, within(own, ends), within(ends, own)) for i, step, *ends in rows]
+    def _overlapping(self, heads: np.ndarray, block: Block) -> np.ndarray:
+        ends = np.array(_bounds(block))
+        meet = (heads[:, 3::2] < ends[1::2]) & (heads[:, 4::2] > ends[::2])
+        return (heads[:, 1] == self._jobs[id(block.job)]) & meet.all(axis=1)
 
     def _load(self, piece: int) -> list[np.ndarray]:
         return _unpack(self._ask("SELECT arrays FROM pieces WHERE id = ?", piece))
 
     def _ask(self, query: str, *values: Any) -> Any:
-        return self._file.execute(query, values).fetchone()[0]
+        return self._file.execute(query, values).fetchall()[0][0]  # an open cursor keeps the lock
 
     def _refusal(self, reason: str) -> CheckpointError:
         return CheckpointError(
@@ -231,6 +232,21 @@ class Checkpoint:
             ) from error
         except (sqlite3.DatabaseError, zipfile.BadZipFile, json.JSONDecodeError) as error:
             raise self._refusal(f"is truncated, damaged or not a checkpoint ({error})") from error
+
+
+def _split(block: Block, pieces: list[_Piece]) -> Iterator[Block]:
+    """Cut a block into parts whose runs are all at one step."""
+    steps = np.zeros((len(block.settings), len(block.seeds)), np.int64)
+    for piece in sorted(pieces, key=lambda piece: piece.step):
+        steps[piece.overlap(block)[0]] = piece.step
+
+    def stretches(numbers: range, axis: int) -> list[range]:
+        cuts = 1 + np.flatnonzero(np.diff(steps, axis=axis).any(axis=1 - axis))
+        return [numbers[i:j] for i, j in itertools.pairwise([0, *cuts, None])]
+
+    for parts in itertools.product(stretches(block.settings, 0), stretches(block.seeds, 1)):
+        whole = parts == (block.settings, block.seeds)
+        yield block if whole else Block(block.job, *parts, (len(parts[0]), len(parts[1])))
 
 
 def _bounds(block: Block) -> tuple[int, ...]:

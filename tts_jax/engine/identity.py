@@ -9,6 +9,7 @@ import functools
 import hashlib
 import importlib.metadata
 import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,10 @@ import numpy as np
 
 from tts_jax.engine import jaxprs
 from tts_jax.engine.blocks import Job
-from tts_jax.engine.groups import to_plain
+from tts_jax.engine.groups import Group, to_plain
 from tts_jax.engine.legs import Runs
 from tts_jax.engine.options import log_steps
+from tts_jax.engine.programs import Programs
 from tts_jax.engine.workers import on_a_thread
 from tts_jax.problems.base import Sealed
 from tts_jax.random import STREAM_VERSION
@@ -29,12 +31,14 @@ from tts_jax.random import STREAM_VERSION
 PROBE_SETTINGS, PROBE_SEEDS, PROBE_STEPS = 4, 2, 64
 # How far two probes may differ in a state, and in a metric, relative to its size.
 TOLERANCES = {"float64": (1e-10, 1e-7), "float32": (1e-4, 1e-3)}
+# They may also differ by what this relative change of the first state does, as it shows how far a
+# problem magnifies rounding.
+NUDGES = {"float64": 1e-12, "float32": 1e-6}
 
 
 class Identity:
     def __init__(self, jobs: list[Job], axes: dict[str, np.ndarray]):
         self._jobs, self._study = jobs, jobs[0].study
-        self._probe = functools.cache(lambda steps: on_a_thread(lambda: _probes(jobs, steps)))
         self._facts = {
             "the version of the random stream": STREAM_VERSION,
             "dtype": self._study.dtype,
@@ -44,11 +48,11 @@ class Identity:
         }
         for i, job in enumerate(jobs):
             self._facts |= _fields(job, "algorithm" + f" {i}" * (i > 0))
-        self._traces = {_installation(): list(map(_trace, jobs))}
+        self._traces = {installation(): [trace_digest(job.group, job.programs) for job in jobs]}
 
     def as_data(self) -> dict[str, Any]:
         steps = self._study.steps
-        probe = self._probe(steps)
+        probe = self._probes(steps)
         return {"facts": self._facts, "traces": self._traces, "steps": steps, "probe": probe}
 
     def difference(self, saved: dict[str, Any]) -> str | None:
@@ -56,12 +60,16 @@ class Identity:
         for name, value in saved["facts"].items():
             if self._facts.get(name) != value:
                 return name
-        retraced = any(self._traces.get(key, x) != x for key, x in saved["traces"].items())
-        tolerances = TOLERANCES[self._study.dtype]
-        probes = zip(saved["probe"], self._probe(saved["steps"]), strict=True)
-        if retraced or not all(all(map(_agree, *pair, tolerances)) for pair in probes):
-            return "its code, or a value that its code uses"
-        return None
+        if installation() in saved["traces"]:
+            same = saved["traces"] == self._traces
+        else:
+            steps, dtype = saved["steps"], self._study.dtype
+            probes = saved["probe"], self._probes(steps), self._probes(steps, NUDGES[dtype])
+            same = all(all(map(_agree, *x, TOLERANCES[dtype])) for x in zip(*probes, strict=True))
+        return None if same else "its code, or a value that its code uses"
+
+    def _probes(self, steps: int, nudge: float = 0) -> list[Any]:
+        return on_a_thread(lambda: [_probe(job, steps, nudge) for job in self._jobs])
 
 
 def _fields(job: Job, root: str) -> dict[str, str]:
@@ -102,6 +110,8 @@ def _digest(arrays: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for array in (np.asarray(to_plain(x)) for x in arrays):
         digest.update(repr(array.shape).encode())
+        if array.dtype.kind in "OSU":
+            array = np.frombuffer(_without_addresses(array.tolist()), np.uint8)
         if array.dtype.kind == "f":
             array = (np.ravel(array.astype("<f8") + 0.0).view("<u8") + 2**20) >> 21
         digest.update(array.astype("<c16" if array.dtype.kind == "c" else "<u8").tobytes())
@@ -109,32 +119,30 @@ def _digest(arrays: Iterable[Any]) -> str:
 
 
 @functools.cache
-def _installation() -> str:
+def installation() -> str:
     """Return a digest of all but the user's code that a trace depends on."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     versions = [importlib.metadata.version(name) for name in ("jax", "equinox", "optax")]
-    text = repr((versions, jax.default_backend())).encode()
+    text = repr(versions).encode()
     return hashlib.sha256(text + b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _trace(job: Job) -> str:
-    """Digest the operations and numbers of the user's code, on paths that the probe misses too."""
-    if job.group.is_built_in():
+def trace_digest(group: Group, programs: Programs) -> str:
+    """Digest what the user's code traced to. It holds between processes of one installation."""
+    if group.is_built_in():
         return ""
-    parts = []
-    for program in (job.programs.start, job.programs.advance, job.programs.measure):
-        closed = program.jaxpr
-        numbers = [*program.constants, *jaxprs.constants(closed)]
-        parts.append(_digest([*numbers, *(x.val for x in jaxprs.literals(closed))]))
-        parts += [equation.primitive.name for equation in jaxprs.equations(closed)]
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+    parts = [
+        (jaxprs.fingerprint(program.jaxpr, lambda x: _digest([x])), _digest(program.constants))
+        for program in (programs.start, programs.advance, programs.measure)
+    ]
+    return hashlib.sha256(_without_addresses(parts)).hexdigest()[:32]
 
 
-def _probes(jobs: list[Job], steps: int) -> list[Any]:
-    return [_probe(job, steps) for job in jobs]
+def _without_addresses(value: Any) -> bytes:
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)).encode()
 
 
-def _probe(job: Job, steps: int) -> list[Any]:
+def _probe(job: Job, steps: int, nudge: float) -> list[Any]:
     """Sketch the states and metrics of a few runs.
 
     They take the first steps and then one at each tenth of a decade, for the schedules' sake.
@@ -145,11 +153,14 @@ def _probe(job: Job, steps: int) -> list[Any]:
     first = min(PROBE_STEPS, steps)
     later = [(k, k + 1) for k in log_steps(steps - 1).tolist() if k >= first]
     carry, states, metrics = runs.start(), list[Any](), list[Any]()
+    if nudge:
+        start = map(runs.fetch, carry)
+        carry = runs.restore([x * (1 + nudge) if x.dtype.kind == "f" else x for x in start])
     for spans in [[(0, 0)], [(0, first)], later]:
         for span in spans:
             carry = runs.advance(carry, *span, True)
-        states += [_sketch(runs.fetch(x)) for x in carry]
-        metrics += map(_sketch, np.moveaxis(runs.measure(carry), -1, 0))
+        states.append([_sketch(runs.fetch(x)) for x in carry])
+        metrics.append(list(map(_sketch, np.moveaxis(runs.measure(carry), -1, 0))))
     return [states, metrics]
 
 
@@ -162,9 +173,12 @@ def _sketch(array: np.ndarray) -> list[list[float]]:
 
 
 @np.errstate(all="ignore")
-def _agree(saved: Any, ours: Any, tolerance: float) -> bool:
+def _agree(saved: Any, ours: Any, nudged: Any, tolerance: float) -> bool:
+    """Compare sketches over (stage, array, mix or size, setting)."""
     if np.shape(saved) != np.shape(ours) or not np.size(ours):
         return np.shape(saved) == np.shape(ours)
-    old, new = np.array([saved, ours])
-    close = np.abs(old - new) <= tolerance * old[:, 1:] + 1e-20
-    return bool(np.where(np.isfinite(old[:, 1:]), close, ~np.isfinite(new[:, 1:])).all())
+    old, new, other = np.array([saved, ours, nudged])
+    finite = np.isfinite(old[:, :, 1:])
+    size = np.max(old[:, :, 1:], axis=0, initial=1e-10, where=finite)
+    close = np.abs(old - new) <= tolerance * size + np.abs(other - new).max(axis=2, keepdims=True)
+    return bool(np.where(finite, close, ~np.isfinite(new[:, :, 1:])).all())

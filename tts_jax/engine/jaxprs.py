@@ -1,7 +1,7 @@
 """What the engine reads from a jaxpr without running it."""
 
 import hashlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from tts_jax.engine.groups import to_plain
+
+Digest = Callable[[Any], Hashable]
 
 
 def nested(closed: Any) -> Iterator[Any]:
@@ -53,12 +55,16 @@ def largest_factorisation(closed: Any) -> int:
     return max((x.size * max(x.shape[-2:], default=1) for x in operands), default=0)
 
 
+def _digest(array: Any) -> bytes:
+    return hashlib.sha256(np.asarray(to_plain(array)).tobytes()).digest()
+
+
 def numbers_in(closed: Any) -> list[bytes]:
     """Return a digest of each constant and literal."""
     return [_digest(x) for x in (*constants(closed), *(x.val for x in literals(closed)))]
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any, digest: Digest = _digest) -> Hashable:
     """Return a key that is equal for jaxprs, or parameters of theirs, that compute the same."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
         jaxpr = getattr(value, "jaxpr", value)
@@ -66,31 +72,27 @@ def fingerprint(value: Any) -> Hashable:
 
         def name(atom: Any) -> Hashable:
             if isinstance(atom, Literal):
-                return atom.aval, _digest(atom.val)
+                return atom.aval, digest(atom.val)
             return atom.aval, numbers.setdefault(atom, len(numbers))
 
         return (
-            tuple(map(_digest, getattr(value, "consts", ()))),
+            tuple(map(digest, getattr(value, "consts", ()))),
             tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
             tuple(
-                (e.primitive, _parameters(e), *map(name, [*e.invars, *e.outvars]))
+                (e.primitive, _parameters(e, digest), *map(name, [*e.invars, *e.outvars]))
                 for e in jaxpr.eqns
             ),
             tuple(map(name, jaxpr.outvars)),
         )
     if type(value) in (tuple, list) or hasattr(value, "_fields"):
-        return tuple(map(fingerprint, value))
+        return tuple(fingerprint(x, digest) for x in value)
     if isinstance(value, float | np.generic):
         return repr(value)  # so that NaN equals NaN, and -0.0 is not 0.0
     return value if isinstance(value, Hashable) else object()
 
 
-def _parameters(equation: Any) -> Hashable:
+def _parameters(equation: Any, digest: Digest) -> Hashable:
     if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
         # The derivative rules are new objects at each trace, and are never used.
-        return fingerprint(equation.params["call_jaxpr"])
-    return fingerprint(sorted(equation.params.items()))
-
-
-def _digest(array: Any) -> bytes:
-    return hashlib.sha256(np.asarray(to_plain(array)).tobytes()).digest()
+        return fingerprint(equation.params["call_jaxpr"], digest)
+    return fingerprint(sorted(equation.params.items()), digest)

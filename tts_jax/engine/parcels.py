@@ -1,6 +1,7 @@
 """Settings as bytes that another process can read, even if a notebook defined their code."""
 
 import dataclasses
+import functools
 import io
 import pickle
 import types
@@ -9,14 +10,23 @@ from typing import Any
 import cloudpickle
 import equinox as eqx
 import jax
+import numpy as np
 
 from tts_jax.engine.groups import Group, Setting
 
 
 def pack(group: Group) -> bytes:
-    algorithm, file = jax.tree.unflatten(*group.first), io.BytesIO()
+    """Pickle all but a group's arrays, of which each task needs only a part."""
+    treedef, leaves = group.first
+    hollow = [
+        np.empty(0) if i in group.slots and isinstance(x, np.ndarray) else x
+        for i, x in enumerate(leaves)
+    ]
+    algorithm, file = jax.tree.unflatten(treedef, hollow), io.BytesIO()
     try:
-        _Pickler(file).dump((algorithm, group.structure[1:], group.positions, group.slots))
+        _Pickler(file).dump(
+            (algorithm, group.structure[1:], group.positions, group.slots, treedef.num_nodes)
+        )
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(
             f"the algorithm cannot be sent to the executor's workers: {error}. Keep such objects "
@@ -25,10 +35,18 @@ def pack(group: Group) -> bytes:
     return file.getvalue()
 
 
-def unpack(parcel: bytes, arrays: list[Any]) -> Group:
-    algorithm, kinds, positions, slots = pickle.loads(parcel)
+# JAX keeps every class that is made, and with it the globals of its methods.
+@functools.lru_cache(maxsize=256)
+def unpack(parcel: bytes) -> Group:
+    algorithm, kinds, positions, slots, nodes = pickle.loads(parcel)
+    treedef: Any
     leaves, treedef = jax.tree.flatten(algorithm)
-    return Group((treedef, *kinds), Setting(treedef, leaves), positions, slots, arrays)
+    if treedef.num_nodes != nodes:
+        raise TypeError(
+            "the algorithm holds a class that is registered as a pytree, but not on the workers; "
+            "make it an eqx.Module, or define it in a module that they can import"
+        )
+    return Group((treedef, *kinds), Setting(treedef, leaves), positions, slots, [])
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -43,10 +61,11 @@ class _Pickler(cloudpickle.Pickler):
             isinstance(value, type) and issubclass(value, eqx.Module)
         ):
             return recipe
+        bases = vars(value).get("__orig_bases__", value.__bases__)
         static = {f.name: f.metadata.get("static", False) for f in dataclasses.fields(value)}
         return (
             _module_class,
-            (value.__name__, value.__bases__, value.__module__, static),
+            (value.__name__, bases, value.__module__, static),
             *recipe[2:],
         )
 

@@ -8,14 +8,16 @@ import dataclasses
 import math
 import os
 import uuid
+import weakref
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from typing import Any
 
 import joblib
 
 from tts_jax._precision import float64_scope
-from tts_jax.engine import parcels, provenance
+from tts_jax.engine import identity, parcels
 from tts_jax.engine.blocks import Block, Job, Size, Study, block_shape, prepare
+from tts_jax.engine.groups import Group
 from tts_jax.engine.ledger import Ledger
 from tts_jax.engine.legs import Leg, Position, run_block
 from tts_jax.engine.programs import programs_for
@@ -30,6 +32,8 @@ LEAST_SAMPLES, LEAST_RUNS, MAX_BLOCKS = 1e8, (16, 2**16), 4096
 HELD_BYTES = 2**30
 
 _THIS_IMPORT = uuid.uuid4()
+# For workers in this process. Unpickling here would tie the user's classes to copies of globals.
+_own_groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
 
 
 def as_executor(executor: Any) -> Executor:
@@ -53,25 +57,33 @@ class Order:
     whole: Size
     metrics: tuple[str, ...] | None
     backend: str
-    sender: tuple[uuid.UUID, int]
-    versions: dict[str, str]
+    sender: tuple[uuid.UUID, int, int]  # its import of this module, its process and its group
+    installation: str
+    trace: str
 
     def job(self, settings: int) -> Job:
-        if self.sender[0] == _THIS_IMPORT and self.sender[1] != os.getpid():
+        origin, process, group_id = self.sender
+        if origin == _THIS_IMPORT and process != os.getpid():
             raise ValueError(
                 "executor forks its workers, and JAX hangs in a forked process; make it with "
                 'mp_context=multiprocessing.get_context("spawn")'
             )
-        for name in ("tts_jax", "jax"):
-            if (theirs := provenance.versions()[name]) != self.versions[name]:
-                raise ValueError(
-                    f"a worker of executor has {name} {theirs} and the caller has "
-                    f"{self.versions[name]}, so their draws may differ; install the same"
-                )
-        group = parcels.unpack(self.parcel, self.arrays)
-        group = dataclasses.replace(group, positions=group.positions[:settings])
+        if identity.installation() != self.installation:
+            raise ValueError(
+                "a worker of executor has another version of tts_jax, JAX, Equinox or optax than "
+                "the caller, so their results may differ; install the same, and restart both"
+            )
         with float64_scope():
+            group = _own_groups[group_id] if origin == _THIS_IMPORT else parcels.unpack(self.parcel)
+            positions = group.positions[:settings]
+            group = dataclasses.replace(group, positions=positions, arrays=self.arrays)
             programs = programs_for(group, self.metrics, self.study.dtype)
+        if identity.trace_digest(group, programs) != self.trace:
+            raise ValueError(
+                "your code computes something else on a worker of executor, which imports its own "
+                "copy of your modules. Restart the workers after editing one, and keep values "
+                "that change in the problem's fields, not in a module's globals"
+            )
         return prepare(self.study, group, programs, self.backend, self.whole)
 
 
@@ -82,10 +94,18 @@ class Cluster:
 
     def plan(self, job: Job) -> tuple[Size, str]:
         """Ask a worker for the shape and the back end, which depend on its hardware."""
-        sender, versions = (_THIS_IMPORT, os.getpid()), provenance.versions()
-        parcel, arrays = parcels.pack(job.group), job.group.arrays
-        choices = self._metrics, self._backend
-        order = Order(parcel, arrays, job.study, job.size, *choices, sender, versions)
+        _own_groups[id(job.group)] = group = job.group
+        order = Order(
+            parcels.pack(group),
+            group.arrays,
+            job.study,
+            job.size,
+            self._metrics,
+            self._backend,
+            (_THIS_IMPORT, os.getpid(), id(group)),
+            identity.installation(),
+            identity.trace_digest(group, job.programs),
+        )
         future = self._executor.submit(_plan, order, joblib.cpu_count())
         try:
             shape, backend = future.result()
@@ -114,7 +134,9 @@ class Cluster:
         def held(block: Block) -> int:
             programs, record = block.job.programs, block.job.study.record
             numbers = len(record) * len(programs.metrics) + programs.state_size
-            return 8 * block.size * numbers + len(self._orders[id(block.job)].parcel) * 2
+            order, rows = self._orders[id(block.job)], len(block.settings)
+            sent = len(order.parcel) + sum(x[:rows].nbytes for x in order.arrays)
+            return 8 * block.size * numbers + sent
 
         try:
             with progress_bar(ledger, progress) as show:
