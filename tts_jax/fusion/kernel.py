@@ -133,7 +133,7 @@ def _width_for(emit: Emitter) -> int:
     vectors = sum(WIDTH in line for line in emit.lines)
     size = vectors + LANE_COST * emit.lane_by_lane_count
     registers = 8 if size < 2_000 else 4 if size < 4_000 else 2
-    while registers < 8 and 4 * (len(emit.lines) - vectors) > registers * size:
+    while registers < 8 and registers * size < min(4 * (len(emit.lines) - vectors), 16_000):
         registers *= 2
     return registers * native.doubles_per_register()
 

@@ -81,15 +81,25 @@ class _Window:
         return [(self._emit.op("eq", self._corner, i), i + self._steps) for i in corners]
 
 
-def _readable(emit: Emitter, x: Operand) -> Operand:
-    return loaded(x) if x.size <= SMALL else in_memory(emit, x)
+def _in_registers(emit: Emitter, x: Operand, indices: Values) -> bool:
+    """Tell whether to index by selects. With an index that lanes share, memory takes one access.
+
+    Its selects would also hang on the processor's flags, which LLVM takes minutes to schedule.
+    """
+    computed = any(index.name.startswith("%") for index in indices.flat)
+    return x.size <= SMALL and (emit.gpu or is_varying(indices) or not computed)
 
 
-def _writable(emit: Emitter, x: Operand, *inputs: Values) -> Operand:
+def _readable(emit: Emitter, x: Operand, indices: Values) -> Operand:
+    return loaded(x) if _in_registers(emit, x, indices) else in_memory(emit, x)
+
+
+def _writable(emit: Emitter, x: Operand, indices: Values, updates: Values) -> Operand:
     """Return the array itself if nothing else needs it, or else a copy."""
-    if x.size <= SMALL:
+    if _in_registers(emit, x, indices):
         return loaded(x).copy()
-    return x if is_writable(x) else Memory.holding(emit, loaded(x), any(map(is_varying, inputs)))
+    varying = is_varying(indices) or is_varying(updates)
+    return x if is_writable(x) else Memory.holding(emit, loaded(x), varying)
 
 
 def _corners(
@@ -112,14 +122,15 @@ def _check_mode(mode: Any) -> None:
 def dynamic_slice(
     emit: Emitter, x: Operand, *starts: Operand, slice_sizes: Sequence[int]
 ) -> Values:
-    corner = {axis: loaded(start).item() for axis, start in enumerate(starts)}
-    return _Window(emit, _readable(emit, x), corner, slice_sizes).read()
+    corner = np.array([loaded(start).item() for start in starts], object)
+    return _Window(emit, _readable(emit, x, corner), dict(enumerate(corner)), slice_sizes).read()
 
 
 @rule("dynamic_update_slice", takes_memory=True)
 def _dynamic_update_slice(emit: Emitter, x: Operand, *others: Operand) -> Operand:
     update, *starts = map(loaded, others)
-    result, corner = _writable(emit, x, update, *starts), [start.item() for start in starts]
+    corner = np.array([start.item() for start in starts], object)
+    result = _writable(emit, x, corner, update)
     _Window(emit, result, dict(enumerate(corner)), update.shape).write(update)
     return result
 
@@ -137,7 +148,7 @@ def _gather(
 ) -> Values:
     _check_mode(mode)
     offset_axes, collapsed, axes, batch_axes, batch_sources = dimension_numbers
-    x, indices = _readable(emit, x), loaded(indices)
+    x = _readable(emit, x, indices := loaded(indices))
     emit.check_size(math.prod((*indices.shape[:-1], *slice_sizes)))
     slices = []
     for corner in _corners(indices, axes, batch_axes, batch_sources):
