@@ -69,3 +69,18 @@ def test_a_run_that_is_too_short_for_its_interval_says_so():
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         tts.BatchMeans(**{"algorithm": tts.LSA(sticky(), 0.1)} | options)
+
+
+def test_intervals_cover_the_fixed_point_that_the_start_leads_to():
+    features = [[1, 0, 1], [0, 1, 1], [1, 1, 2], [2, 1, 3], [1, -1, 0]]
+    options = {"method": "td", "sampling": "iid", "initial": 1}
+    problem = tts.PolicyEvaluation(tts.catalog.garnet(5, 2), features, 0.5, **options)
+    result = tts.run(tts.BatchMeans(tts.LSA(problem, 0.02)), steps=40_000, seeds=600)
+    assert result.mean("coverage")[-1] == pytest.approx(0.95, abs=0.03)
+
+
+def test_a_coordinate_without_noise_is_covered_and_raises_no_doubt():
+    problem = tts.FiniteLinear([np.eye(2)] * 2, [[0.7, 0], [0.7, 2]])
+    result = tts.run(tts.BatchMeans(tts.LSA(problem, 0.02)), steps=40_000, seeds=50)
+    assert ((result.final["low"] <= 0.7) & (result.final["high"] >= 0.7))[:, 0].all()
+    assert result.notes == ()

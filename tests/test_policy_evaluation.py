@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import scipy.special
@@ -241,3 +242,33 @@ def test_the_back_ends_agree_on_sparse_features(options, sparse):
 def test_bad_arguments_are_refused_by_name(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_log_in_data_frames_is_paired_by_label_or_refused():
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)), columns=["a", "b", "r"])
+    now, then, rewards = rows[["a", "b"]][:-1], rows[["a", "b"]][1:], rows["r"][:-1]
+
+    def optimum(*log):
+        return tts.PolicyEvaluation.from_transitions(*log, discount=0.9).optimum
+
+    arrays = (x.to_numpy() for x in (now, then, rewards))
+    np.testing.assert_allclose(optimum(now, then, rewards), optimum(*arrays))
+    with pytest.raises(ValueError, match="features and rewards have different indexes"):
+        optimum(now, then, rewards.sort_values())
+    with pytest.raises(ValueError, match="their columns in different orders"):
+        optimum(now, then[["b", "a"]], rewards)
+
+
+def test_td_without_a_fixed_point_and_an_unknown_action_are_refused():
+    with pytest.raises(ValueError, match="method 'td' has no fixed point"):
+        tts.PolicyEvaluation.from_transitions([1], [1], [1], discount=1, method="td")
+    with pytest.raises(ValueError, match=r"target\[2\] is 3; the actions are 0 to 2"):
+        tts.PolicyEvaluation(tts.catalog.garnet(4, 3), None, 0.9, target=[0, 1, 3, 0])
+
+
+@pytest.mark.filterwarnings("ignore::tts_jax.ResultWarning")
+def test_gtd_with_redundant_features_is_stable_up_to_its_threshold_and_no_further():
+    problem = tts.PolicyEvaluation(tts.FiniteMDP([[1]], [1]), [[0.4, 0.6]], 0, method="gtd")
+    limit = tts.theory.max_step_size(problem)
+    runs = (tts.run(tts.LSA(problem, x * limit), steps=20_000, seeds=1) for x in (0.9, 1.1))
+    assert [result.data["diverged"].item() for result in runs] == [False, True]

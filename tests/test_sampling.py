@@ -9,7 +9,7 @@ import scipy.stats
 from tts_jax.problems import markov
 from tts_jax.problems.alias import AliasTable
 from tts_jax.problems.rows import Rows
-from tts_jax.problems.sparse import dense_like
+from tts_jax.problems.sparse import Sparse, dense_like
 
 
 def implied_probabilities(table):
@@ -75,3 +75,8 @@ def test_rows_are_those_of_the_matrix(form, matrix):
     np.testing.assert_array_equal([rows[i] @ vector for i in range(3)], matrix @ vector)
     np.testing.assert_array_equal(rows @ vector, matrix @ vector)
     np.testing.assert_array_equal(rows.matrix() @ np.eye(3), matrix)
+
+
+def test_sparse_rows_add_up():
+    total = Sparse(1, np.ones(2)) + Sparse(np.array([1, 2]), np.eye(2))
+    assert total.to_dense((3, 2)).tolist() == [[0, 0], [2, 1], [0, 1]]

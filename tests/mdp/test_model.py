@@ -102,8 +102,28 @@ def test_gymnasiums_optimal_values(name, options, values, gain, reached, recwarn
 def test_one_move_may_pay_two_rewards():
     mdp = tts.FiniteMDP.from_gymnasium("CliffWalkingSlippery-v1")
     assert mdp.optimal_value(0.99) == pytest.approx(-46.35, abs=0.005)
+    with pytest.warns(UserWarning, match="idling"):
+        tts.AverageRewardMDP(mdp)
     uniform = tts.PolicyEvaluation(mdp, None, 0.99)
     assert mdp.initial @ uniform.optimum == pytest.approx(-1072.236, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    "build", [tts.AverageRewardMDP, lambda m: tts.PolicyEvaluation(m, None, 0.9)]
+)
+def test_an_end_that_is_not_listed_as_one_is_refused(build):
+    corridor = [[0.5, 0.5, 0], [0.5, 0, 0.5], [0, 0, 1]], [0, 1, 0]
+    with pytest.raises(ValueError, match=r"ends up in state 2 for good.*terminal=\[2\]"):
+        build(tts.FiniteMDP(*corridor, initial=0))
+    build(tts.FiniteMDP(*corridor, initial=0, terminal=[2]))
+
+
+def test_the_logarithm_of_the_soft_optimum_is_optimal():
+    problem = tts.RegularizedMDP(tts.FiniteMDP(np.ones((1, 2, 1)), [[0, -100]]), 0.9, 0.1)
+    with np.errstate(divide="ignore"):
+        logits = np.log(problem.optimal_policy)
+    assert np.isinf(logits).any()
+    assert (problem.gap(logits), problem.value(logits)) == pytest.approx((0, problem.optimal_value))
 
 
 def test_the_forest():

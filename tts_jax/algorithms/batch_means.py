@@ -25,6 +25,8 @@ from tts_jax.algorithms.halving import HalvingLSA
 from tts_jax.algorithms.lsa import LSA
 from tts_jax.algorithms.richardson_romberg import RichardsonRomberg
 
+ROUNDING = 1e-11
+
 
 class BatchMeansState(NamedTuple):
     run: PyTree
@@ -102,7 +104,7 @@ class BatchMeans(Algorithm):
     def measure(self, state: BatchMeansState) -> dict[str, Array]:
         estimate, radius, _ = self._interval(state)
         metrics = self.algorithm.measure(state.run) | {"width": 2 * jnp.mean(radius)}
-        optimum = getattr(self.lsa.problem, "optimum", None)
+        optimum = self.lsa.problem.nearest_optimum(estimate)
         if optimum is None:
             return metrics
         return metrics | {"coverage": jnp.mean(jnp.abs(estimate - optimum) <= radius, dtype=float)}
@@ -140,10 +142,16 @@ class BatchMeans(Algorithm):
         squares = jnp.sum(deviations**2, 0)
         error = jnp.sqrt(squares / (number - 1) / (number + part))
         estimate = centre + (state.current - centre) * part / (number + part)
+        # A coordinate without noise comes to rest a little short of θ*, by rounding.
+        floor = ROUNDING * jnp.max(jnp.abs(estimate))
         # Independent batches show a correlation of −1/m, through their common centre.
         correlation = jnp.sum(deviations[1:] * deviations[:-1], 0) / squares + 1 / number
         return (
             jnp.where(enough, estimate, state.current),
-            jnp.where(enough, jnp.asarray(self._quantiles)[number - 1] * error, jnp.inf),
-            jnp.where(enough & (squares > 0), correlation, 0),
+            jnp.where(
+                enough,
+                jnp.asarray(self._quantiles)[number - 1] * jnp.maximum(error, floor),
+                jnp.inf,
+            ),
+            jnp.where(enough & (error > floor), correlation, 0),
         )

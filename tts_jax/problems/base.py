@@ -148,6 +148,10 @@ class LinearProblem(Problem):
         """Undo `extend`. Metrics and results see this part alone."""
         return extended
 
+    def nearest_optimum(self, theta: Array) -> Any:
+        """Return the solution nearest to θ, where there are many, or None if none is known."""
+        return getattr(self, "optimum", None)
+
     def metrics(self, theta: Array) -> dict[str, Array]:
         """Return the scalars to record, by name."""
         optimum = getattr(self, "optimum", None)

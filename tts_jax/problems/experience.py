@@ -98,6 +98,10 @@ def _policy(name: str, value: Any, mdp: FiniteMDP) -> np.ndarray:
                 f"{name} may be an action for each state or a probability for each action; "
                 f"pass a matrix of shape {shape}"
             )
+        for state in np.flatnonzero((array < 0) | (array >= shape[1]))[:1]:
+            raise ValueError(
+                f"{name}[{state}] is {array[state]:g}; the actions are 0 to {shape[1] - 1}"
+            )
         array = 1.0 * (array[:, None] == np.arange(shape[1]))
     if array.shape not in (shape, shape[1:]):
         raise ValueError(

@@ -42,5 +42,19 @@ def check_aligned(**arguments: Any) -> None:
             )
 
 
+def check_same_order(**arguments: Any) -> None:
+    """Refuse two frames that have the same columns, or the same rows, in different orders."""
+    (first, x), (second, y) = arguments.items()
+    if not (_is_pandas(x) and _is_pandas(y)):
+        return
+    for what, ours, theirs in zip(("rows", "columns"), x.axes, y.axes, strict=False):
+        if not ours.equals(theirs) and set(ours) == set(theirs):
+            raise ValueError(
+                f"{first} and {second} have their {what} in different orders; pass "
+                f"{second}.reindex_like({first}) to pair them by label, or {second}.to_numpy() to "
+                "pair them by position"
+            )
+
+
 def _is_pandas(value: Any) -> bool:
     return hasattr(value, "iloc")

@@ -64,6 +64,15 @@ def recurrent_states(name: str, matrix: Any, start: np.ndarray | None = None) ->
     return classes[0]
 
 
+def check_not_absorbed(name: str, states: np.ndarray, initial: np.ndarray) -> None:
+    """Refuse a closed class of one state, which is how arrays often mark the end of an episode."""
+    if len(states) == 1 and initial[states[0]] < 1:
+        raise ValueError(
+            f"{name} ends up in state {states[0]} for good, so in the long run no other state "
+            f"counts; if that ends an episode, use FiniteMDP(..., terminal=[{states[0]}])"
+        )
+
+
 def stationary_law(name: str, matrix: Any, start: np.ndarray | None = None) -> np.ndarray:
     """Return the stationary law of a chain with one closed class."""
     states, law = recurrent_states(name, matrix, start), np.zeros(matrix.shape[0])

@@ -27,7 +27,7 @@ from jax.typing import ArrayLike
 from tts_jax._arguments import check_instance, fraction, magnitude, one_of, real_array, shaped
 from tts_jax._precision import exact
 from tts_jax.problems import features as feature_tools
-from tts_jax.problems import markov
+from tts_jax.problems import frames, markov
 from tts_jax.problems.base import LinearProblem, Sealed, TwoTimeScaleProblem
 from tts_jax.problems.experience import ENDED, Experience, Transition, read_policies
 from tts_jax.problems.mdp.model import FiniteMDP
@@ -113,6 +113,12 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
             self._read_log(mdp, features)
         else:
             self._read_model(mdp, features, target, behavior, float(decay))
+        mspbe, rewards = self.solution.errors["mspbe"], self.experience.table[:, 2]
+        if self.method == "td" and mspbe.floor > 1e-16 * np.max(rewards**2):
+            raise ValueError(
+                "the mean matrix A is singular and Aθ = b has no solution, so method 'td' has no "
+                "fixed point; use a smaller discount, other features, or method='tdc'"
+            )
         start, shape = real_array("initial", 0 if initial is None else initial), self.optimum.shape
         self.initial = (
             shaped("initial", start, shape, "like θ") if start.ndim else np.full(shape, start)
@@ -161,17 +167,25 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
         )
 
     def _read_log(self, log: _Log, features: Any) -> None:
-        now = Rows.read("features", features).matrix()
-        then, count = Rows.read("next_features", log.next_features).matrix(), now.shape[0]
+        now = Rows.read("features", frames.numbers("features", features)).matrix()
+        then: Any = Rows.read("next_features", frames.numbers("next_features", log.next_features))
+        then, count = then.matrix(), now.shape[0]
         if then.shape != now.shape:
             raise ValueError(f"next_features has shape {then.shape}; features has {now.shape}")
 
         def column(name: str, value: Any) -> np.ndarray:
-            return shaped(name, value, (count,), "one for each row of features")
+            return shaped(
+                name, frames.numbers(name, value), (count,), "one for each row of features"
+            )
 
         rewards = column("rewards", log.rewards)
         ratios = np.ones(count) if log.ratios is None else column("ratios", log.ratios)
         ended = np.zeros(count) if log.terminated is None else column("terminated", log.terminated)
+        # `next_features` is often the same frame a row later, with another index.
+        frames.check_aligned(
+            features=features, rewards=log.rewards, ratios=log.ratios, terminated=log.terminated
+        )
+        frames.check_same_order(features=features, next_features=log.next_features)
         for i in np.flatnonzero(ratios < 0)[:1]:
             raise ValueError(f"ratios[{i}] is {ratios[i]:g}; a ratio of chances is not negative")
         for i in np.flatnonzero((ended != 0) & (ended != 1))[:1]:
@@ -281,6 +295,9 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
         """θ*, the TD fixed point. Where there are many it is the shortest."""
         return self.solution.errors["error"].centre
 
+    def nearest_optimum(self, theta: Array) -> Array:
+        return theta - jax.grad(self.solution.errors["error"])(theta) / 2
+
     @exact
     def metrics(self, theta: Array, omega: Array | None = None) -> dict[str, Array]:
         return {name: error(self._weights(theta)) for name, error in self.solution.errors.items()}
@@ -353,4 +370,5 @@ def _steady_state(
                 f"discount is 1, but under target no episode ends from state {state}; use a "
                 "discount below 1, or list the end states in FiniteMDP(..., terminal=...)"
             )
+    markov.check_not_absorbed("mdp, under behavior,", np.flatnonzero(law), means.initial)
     return law / law.sum()

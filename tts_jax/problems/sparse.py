@@ -17,7 +17,7 @@ class Sparse(eqx.Module):
     `values` has the shape of `array[index]`. Repeated indices add up. As in JAX, a negative index
     counts from the end, and one past the end is dropped.
 
-    It can be scaled and negated. A sparse vector can be added to any vector, and takes `@`.
+    It can be scaled, negated and added to any array. A sparse vector takes `@`.
 
     >>> (2 * Sparse(1, jnp.array([3.0, 4.0]))).to_dense((2, 2)).tolist()
     [[0.0, 0.0], [6.0, 8.0]]
@@ -40,7 +40,7 @@ class Sparse(eqx.Module):
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, Sparse):
             return jnp.asarray(other).at[self.index].add(self.values)
-        return jax.tree.map(lambda *parts: jnp.hstack(parts), self, other)
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), self._listed(), other._listed())
 
     def __sub__(self, other: Any) -> Any:
         return self + -other
@@ -50,6 +50,14 @@ class Sparse(eqx.Module):
 
     def __matmul__(self, vector: ArrayLike) -> Array:
         return jnp.sum(jnp.asarray(vector)[self.index] * self.values)
+
+    def _listed(self) -> "Sparse":
+        """Return the same array, with its entries along one axis."""
+        axes = self.index if isinstance(self.index, tuple) else (self.index,)
+        index = tuple(jnp.broadcast_arrays(*axes))
+        values = jnp.reshape(self.values, (index[0].size, *jnp.shape(self.values)[index[0].ndim :]))
+        index = tuple(x.ravel() for x in index)
+        return Sparse(index if len(index) > 1 else index[0], values)
 
     __rmul__, __radd__, __rmatmul__ = __mul__, __add__, __matmul__
 

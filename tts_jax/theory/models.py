@@ -34,6 +34,7 @@ class Model(NamedTuple):
     basis: np.ndarray
     factors: dict[str, np.ndarray]
     budget: Budget
+    ceiling: float = np.inf  # past this step size, rounding grows outside the basis
 
     @property
     def marginal(self) -> Independent:
@@ -130,7 +131,11 @@ def _policy_evaluation(problem: PolicyEvaluation, request: Request) -> Model:
     optimum = transitions.fixed_point(problem.optimum, initial, basis)
     law = transitions.law(problem.method, float(problem.ratio), optimum, basis)
     factors = {name: _factor(error, optimum) for name, error in problem.solution.errors.items()}
-    return Model(law, optimum, basis, factors, budget)
+    # Where no feature reaches, GTD multiplies w by 1 − αη.
+    capped = problem.method == "gtd" and basis.shape[1] < size
+    return Model(
+        law, optimum, basis, factors, budget, 2 / float(problem.ratio) if capped else np.inf
+    )
 
 
 def _factor(error: Quadratic, optimum: np.ndarray) -> np.ndarray:

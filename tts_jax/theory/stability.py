@@ -66,16 +66,21 @@ def hurwitz_spectrum(A: np.ndarray, budget: Budget, name: str = "the mean matrix
     if worst.real > rounding:
         return spectrum
     cause = f"is not Hurwitz: it has the eigenvalue {np.real_if_close(worst):.4g}"
+    fix = "check the sign of A, or use a method that is stable on this problem"
     if abs(worst) <= rounding:
         cause = "is singular to within rounding, so not Hurwitz"
+        fix = "rescale any features of very unequal size, and drop those that nearly repeat others"
     raise UnstableError(
         f"{name} {cause}. No small step size is stable unless every eigenvalue has a positive "
-        "real part; check the sign of A, or use a method that is stable on this problem"
+        f"real part; {fix}"
     )
 
 
 def threshold(model: Model) -> float:
-    law, budget = model.law, model.budget
+    return min(_threshold(model.law, model.budget), model.ceiling)
+
+
+def _threshold(law: Law, budget: Budget) -> float:
     if isinstance(law, Gaussian):
         return _gaussian_threshold(law, budget)
     cost = preconditioned_cost(law)

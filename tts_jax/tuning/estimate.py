@@ -97,6 +97,11 @@ def estimate_step_size(
         else:
             threshold, doubt = plug_in.from_matrices(recorded)
     count = stream.count if recorded is None else min(len(recorded), stream.count or math.inf)
+    if not threshold and isinstance(lsa.problem, LeastSquares):
+        raise ValueError(
+            f"{count:,} samples show no stable step size, as X is so badly conditioned; rescale "
+            "its columns, and drop those that nearly repeat others"
+        )
     if not threshold:
         raise ValueError(
             f"{count:,} samples show no stable step size: the mean of A_t is not Hurwitz (an "

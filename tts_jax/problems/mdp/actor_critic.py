@@ -107,7 +107,7 @@ class ActorCritic(Sealed, TwoTimeScaleProblem):
         logits, shape = jnp.asarray(theta, float), (self.mdp.num_states, self.mdp.num_actions)
         if logits.shape != shape:
             raise ValueError(f"theta has shape {logits.shape}; logits are {shape}, by state")
-        return logits
+        return jnp.maximum(logits, NEVER)
 
 
 def mean_score(law: Array, policy: Array, errors: Array) -> Array:

@@ -67,12 +67,17 @@ class _Span(NamedTuple):
 
 
 def _warn_if_endings_do_not_count(means: planning.Means, regret: np.ndarray) -> None:
-    pairs, best = (
-        np.arange(regret.size),
-        (regret <= 1e-9 * np.abs(means.reward).max()) & means.available,
-    )
-    idles = means.moves[pairs, pairs // regret.shape[1]].reshape(regret.shape) == 1
-    if np.any(best & idles) and np.any(best & (means.ending > 0)):
+    best = (regret <= 1e-9 * np.abs(means.reward).max()) & means.available
+    if not np.any(best & (means.ending > 0)):
+        return
+    # Keep the best actions that can go on for ever among themselves. Most MDPs settle at once.
+    endless = best & (means.ending == 0)
+    for _ in range(200):
+        leaves = (means.moves @ ~endless.any(axis=1)).reshape(regret.shape) > 0
+        if not np.any(endless & leaves):
+            break
+        endless &= ~leaves
+    if endless.any() and not np.any(endless & leaves):
         warn(
             "in this mdp, idling for ever earns the same average reward as ending an episode, so "
             "an optimal policy need not reach the goal; use RegularizedMDP, or reward the goal",
@@ -114,6 +119,7 @@ class AverageRewardMDP(ActorCritic):
         chain = means.resetting_chain(means.uniform_policy())
         states = markov.recurrent_states("mdp, whatever the policy,", *chain)
         self._states = states[states < mdp.num_states]
+        markov.check_not_absorbed("mdp, whatever the policy,", self._states, mdp.initial)
         means = means.within(self._states)
         gain, self._regret = planning.average_reward(means)
         self._dynamics, self._optimal_value = Dynamics(means), np.array(gain)
