@@ -40,6 +40,28 @@ def ours(workload: str, options: dict, steps: int, backend: str = "fused") -> fl
     return workloads.seconds(study, repeats=4 if steps < 10**6 else 1) / (steps * SEEDS) * 1e9
 
 
+def in_a_sweep(workload: str, options: dict, steps: int) -> float:
+    """Return the same for 64 step sizes x 16 seeds, whose settings share their draws."""
+    import numpy as np
+    import workloads
+
+    import tts_jax as tts
+
+    base = getattr(workloads, workload)(**options)
+
+    def build(scale: float) -> tts.Algorithm:
+        if isinstance(base, tts.LSA):
+            return tts.LSA(base.problem, scale * base.step_size)
+        alpha = tts.PowerLaw(scale * base.alpha.scale, base.alpha.exponent, base.alpha.offset)
+        return tts.TwoTimeScaleSGD(base.problem, alpha, base.beta)
+
+    def study() -> None:
+        axes = {"scale": np.geomspace(0.1, 1, 64)}
+        tts.sweep(build, axes, steps=steps, seeds=SEEDS // 64, backend="fused", progress=False)
+
+    return workloads.seconds(study, repeats=3) / (steps * SEEDS) * 1e9
+
+
 def compare() -> list[str]:
     """Print the table, and return the targets that were missed."""
     import large_mdp
@@ -47,11 +69,14 @@ def compare() -> list[str]:
     import peers
 
     missed = []
-    print("| Workload | fused | scan | plain JAX | Numba | C |\n|---|---|---|---|---|---|")
+    print(
+        "| Workload | fused | in a sweep | scan | plain JAX | Numba | C |\n|---|---|---|---|---|---|---|"
+    )
     for title, workload, sizes, options, steps, targets in ROWS:
         fused = ours(workload, sizes | options, steps)
         scan = ours(workload, sizes | options, min(steps, 100_000) // 20, "scan")
-        cells = [title, f"{fused:.1f}", f"{scan:.0f}"]
+        swept = in_a_sweep(workload, sizes | options, steps) if steps < 10**6 else None
+        cells = [title, f"{fused:.1f}", f"{swept:.1f}" if swept else "", f"{scan:.0f}"]
         for i, peer in enumerate((peers.plain_jax, peers.numba_loop, peers.c_loop)):
             if peer is peers.c_loop and not shutil.which("cc"):
                 cells.append("no compiler")
