@@ -160,6 +160,34 @@ class Coupled(tts.TwoTimeScaleProblem):
         return {"lag": (omega - theta) ** 2, "error": (theta - 3) ** 2}
 
 
+class Logistic(Coupled):
+    """G has the stable root ω = θ, and an unstable one at 0, which is nearer to the start."""
+
+    optimum = 3.0
+
+    def init(self, key):
+        return 2.0, 0.1, jnp.zeros(2)
+
+    def residual(self, theta, omega, x):
+        return omega * (omega - theta + x[1])
+
+
+class PlainSGD(Coupled):
+    """It has no critic."""
+
+    def init(self, key):
+        return 0.0, (), jnp.zeros(2)
+
+    def gradient(self, theta, omega, x):
+        return theta - 3 + x[0]
+
+    def residual(self, theta, omega, x):
+        return ()
+
+    def metrics(self, theta, omega):
+        return {"error": (theta - 3) ** 2}
+
+
 class Mean(tts.LinearProblem):
     """A_t is `gain` times 0 or 2, so the threshold is 1/gain."""
 

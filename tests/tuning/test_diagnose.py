@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tts_jax as tts
-from tests.tuning.own import AverageReward, Coupled, Mean, Regularized, ScalarLQR
+from tests.tuning.own import AverageReward, Coupled, Logistic, Mean, Regularized, ScalarLQR
 from tts_jax.theory.linearisation import is_nonzero
 
 
@@ -55,6 +55,13 @@ def test_a_problem_without_an_objective_or_an_optimum():
     assert report.constant == pytest.approx(1.5**2 * 16 / (2 * 1.5 * 2 - 1), rel=0.06)
     assert not report.long_enough
     assert "10,000 are too few" in report.checks["rate"].text
+
+
+def test_a_nonlinear_critic_is_judged_at_the_root_that_it_goes_to():
+    """There g_ω is θ, which is 2 at the start."""
+    check = diagnosed(Logistic()).checks["critic stability"]
+    assert check.status == "ok"
+    assert check.values["slowest"] == pytest.approx(2, rel=0.02)
 
 
 def test_too_small_a_scale_lowers_the_slope():

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import tts_jax as tts
-from tests.tuning.own import Coupled, Mean
+from tests.tuning.own import Coupled, Mean, PlainSGD
 from tts_jax.tuning.pilots import search
 
 pytestmark = pytest.mark.filterwarnings("error::tts_jax.HorizonWarning")
@@ -41,6 +41,14 @@ def test_a_problem_of_ones_own_nears_the_least_possible_error(units):
     sgd = tts.tune(Coupled(*units), steps=20_000)
     assert sgd.alpha.exponent == 1
     assert 0.8 < final(sgd, 20_000) * 20_000 / 2 < 2
+
+
+def test_a_problem_without_a_critic():
+    sgd = tts.tune(PlainSGD(), steps=10_000)
+    report, scale = tts.diagnose(sgd, 10_000), float(sgd.alpha.scale)
+    assert report.ok
+    assert report.constant == pytest.approx(scale**2 / (2 * scale - 1), rel=0.05)
+    assert 0.8 < final(sgd, 10_000) * 10_000 < 2
 
 
 def test_the_exponents_follow_the_structure_or_the_user():
@@ -127,7 +135,7 @@ class Wide(Coupled):
         (Coupled(), {"pilots": -1}, ValueError, "pilots is -1"),
         (Coupled(), {"initial": 1}, ValueError, "initial is for linear"),
         (Mean(), {"structure": "PL"}, ValueError, "leave them out"),
-        (Wide(), {}, ValueError, "200,000 unknowns.*65,536"),
+        (Wide(), {}, ValueError, "200,000 entries.*65,536"),
     ],
 )
 def test_bad_arguments(problem, options, error, message):

@@ -8,8 +8,10 @@ Both g_ω and S may have null directions, such as a constant added to every logi
 moves along those, so each inverse is taken on the span of the other modes.
 """
 
+import contextlib
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -18,7 +20,7 @@ import scipy.stats
 
 from tts_jax.theory import oracles
 from tts_jax.theory.limits import TheoryError
-from tts_jax.theory.mean_fields import Chains, MeanFields
+from tts_jax.theory.mean_fields import Chains, MeanFields, require
 
 # The most entries of ω, and of θ, whose derivatives are taken: if exact, and if sampled.
 MAX_FAST, MAX_SLOW = {True: 1024, False: 512}, {True: 512, False: 128}
@@ -61,12 +63,21 @@ class Modes(NamedTuple):
     def solve(self, right: np.ndarray) -> np.ndarray:
         return self.basis @ np.linalg.solve(self.matrix, self.coordinates @ right)
 
+    def flow(self, field: np.ndarray, time: float) -> np.ndarray:
+        """Return an implicit step along a field, for `time` over the fastest rate.
+
+        A long one is Newton's step, except that it moves away from an unstable root.
+        """
+        shift = self.fastest / time - 2 * min(self.slowest, 0)
+        return self._replace(matrix=self.matrix + shift * np.eye(len(self.matrix))).solve(field)
+
 
 class Linearisation:
     """The model at the θ of a point. Each part is worked out when it is first read."""
 
     def __init__(self, fields: MeanFields, guess: np.ndarray):
         self.fields, self.theta, self._guess = fields, guess[: fields.slow], guess
+        self._last: Any = None, None  # a point, and its sampled derivatives in ω
 
     @functools.cached_property
     def chains(self) -> Chains:
@@ -74,26 +85,14 @@ class Linearisation:
 
     @functools.cached_property
     def point(self) -> np.ndarray:
-        """(θ, ω*(θ)). Newton's method finds a root of the sampled g, stable or not."""
-        fields, point, slow = self.fields, self._guess, self.fields.slow
-        if fields.exact:
-            return np.asarray(fields.call(oracles.exact_point, point)[0])
-        residual = self._mean(point)[slow:]
-        tolerance = 1e-7 * np.linalg.norm(residual)
-        for _ in range(MAX_NEWTON_STEPS):
-            step = np.pad(
-                Modes.of(self._by_omega_at(point).mean(0)[slow:]).solve(residual), (slow, 0)
-            )
-            for share in 0.25 ** np.arange(6):
-                trial = self._mean(point - share * step)[slow:]
-                if np.linalg.norm(trial) < (1 - share / 10) * np.linalg.norm(residual):
-                    break
-            else:
-                break
-            point, residual = point - share * step, trial
-            if np.linalg.norm(residual) <= tolerance:
-                break
-        return point
+        """(θ, ω*(θ)). For a sampled g, that is an unstable root only if no stable one is found."""
+        if self.fields.exact:
+            return np.asarray(self.fields.call(oracles.exact_point, self._guess)[0])
+        tolerance = 1e-7 * np.linalg.norm(self._residual(self._guess))
+        root = self._by_newton(tolerance)
+        if self._critic_modes(root).slowest >= 0:
+            return root
+        return root if (reached := self._by_flow(tolerance)) is None else reached
 
     @functools.cached_property
     def by_omega(self) -> np.ndarray:
@@ -113,7 +112,7 @@ class Linearisation:
         sampled ones are central differences, between chains that share their draws.
         """
         fields = self.fields
-        _require("θ", fields.slow, MAX_SLOW[fields.exact])
+        require("θ", fields.slow, MAX_SLOW[fields.exact])
         if fields.exact:
             return np.asarray(fields.call(oracles.exact_slopes, self.point, True))
         return np.transpose(
@@ -124,6 +123,11 @@ class Linearisation:
     def fast(self) -> Modes:
         """The modes of g_ω."""
         return Modes.of(self.by_omega[self.fields.slow :])
+
+    @property
+    def critic_rate(self) -> float:
+        """The rate of ω's slowest mode. It is inf if there is none, as in plain SGD."""
+        return self.fast.slowest if len(self.fast.values) else math.inf
 
     @functools.cached_property
     def elimination(self) -> np.ndarray:
@@ -198,8 +202,40 @@ class Linearisation:
     def _samples(self) -> list[object]:
         return list(self.chains.chunks(self.fields.effort))
 
-    def _mean(self, point: np.ndarray) -> np.ndarray:
-        return self.chains.means(point, self._samples).mean(0)
+    def _residual(self, point: np.ndarray) -> np.ndarray:
+        return self.chains.means(point, self._samples).mean(0)[self.fields.slow :]
+
+    def _critic_modes(self, point: np.ndarray) -> Modes:
+        return Modes.of(self._by_omega_at(point).mean(0)[self.fields.slow :])
+
+    def _by_newton(self, tolerance: Any) -> np.ndarray:
+        point, residual = self._guess, self._residual(self._guess)
+        for _ in range(MAX_NEWTON_STEPS):
+            if (size := np.linalg.norm(residual)) <= tolerance:
+                break
+            step = np.pad(self._critic_modes(point).solve(residual), (self.fields.slow, 0))
+            for share in 0.25 ** np.arange(6):
+                residual = self._residual(point - share * step)
+                if np.linalg.norm(residual) < (1 - share / 10) * size:
+                    point = point - share * step
+                    break
+            else:
+                break
+        return point
+
+    def _by_flow(self, tolerance: Any) -> np.ndarray | None:
+        """Return the root that dω/dt = −g leads to, if there is one."""
+        point, slowest = self._guess, np.inf
+        with contextlib.suppress(TheoryError):
+            for i in range(MAX_NEWTON_STEPS):
+                modes, residual = self._critic_modes(point), self._residual(point)
+                if modes.slowest > 0 and np.linalg.norm(residual) <= tolerance:
+                    return point
+                if math.isclose(modes.slowest, slowest) and slowest < 0:  # g is linear in ω
+                    break
+                point = point - np.pad(modes.flow(residual, 2**i), (self.fields.slow, 0))
+                slowest = modes.slowest
+        return None
 
     def _difference(self, axis: np.ndarray) -> np.ndarray:
         fields, slow = self.fields, self.fields.slow
@@ -223,10 +259,13 @@ class Linearisation:
 
     def _by_omega_at(self, point: np.ndarray) -> np.ndarray:
         fields = self.fields
-        _require("ω", fields.fast, MAX_FAST[fields.exact])
+        require("ω", fields.fast, MAX_FAST[fields.exact])
         if fields.exact:
             return np.asarray(fields.call(oracles.exact_slopes, point, False))[None]
-        return np.array([fields.call(oracles.sampled_slopes, point, x) for x in self._samples])
+        if point is not self._last[0]:
+            slopes = [fields.call(oracles.sampled_slopes, point, x) for x in self._samples]
+            self._last = point, np.array(slopes)
+        return self._last[1]
 
 
 def is_nonzero(estimates: np.ndarray) -> bool:
@@ -248,10 +287,15 @@ def at_solution(fields: MeanFields) -> Linearisation:
         return Linearisation(fields, fields.optimum)
     if getattr(fields.problem, "structure", None) == "non-convex":
         raise TheoryError("the objective is non-convex, with no known minimiser")
-    _require("θ", fields.slow, MAX_SLOW[fields.exact])
+    require("θ", fields.slow, MAX_SLOW[fields.exact])
     if hasattr(fields.problem, "objective"):
         return Linearisation(fields, _minimiser(fields))
-    return _root(fields)
+    try:
+        return _root(fields)
+    except np.linalg.LinAlgError:
+        raise TheoryError(
+            "the mean of H has no regular root; give the problem an `optimum`"
+        ) from None
 
 
 def _minimiser(fields: MeanFields) -> np.ndarray:
@@ -274,20 +318,10 @@ def _root(fields: MeanFields) -> Linearisation:
         if not slow.fastest:
             break
         arrived = not is_nonzero(estimates) or np.linalg.norm(h) <= 1e-9 * first
-        shift = (
-            0 if arrived and slow.slowest > 0 else slow.fastest / time - 2 * min(slow.slowest, 0)
-        )
-        step = slow._replace(matrix=slow.matrix + shift * np.eye(len(slow.matrix))).solve(h)
+        step = slow.flow(h, math.inf if arrived and slow.slowest > 0 else time)
         while not fields.allows(fields.with_theta(model.point, model.theta - 2 * step)):
             step /= 2
         model, time = Linearisation(fields, model.point - np.pad(step, (0, fields.fast))), 3 * time
         if arrived:
             return model
     raise TheoryError("no root of the mean of H was found; give the problem an `optimum`")
-
-
-def _require(name: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise TheoryError(
-            f"{name} has {size:,} entries, and the limit for derivatives is {limit:,}"
-        )

@@ -23,8 +23,8 @@ from tts_jax.theory import oracles
 from tts_jax.theory.limits import TheoryError
 from tts_jax.theory.oracles import CHAINS, LENGTH
 
-# Each chain holds a dense copy of θ and ω.
-MAX_UNKNOWNS = 2**16
+# Each chain holds a dense copy of θ and ω, and a chunk holds all its samples.
+MAX_UNKNOWNS, MAX_SAMPLE_ENTRIES = 2**16, 2**12
 # A batch of samples is this many times their correlation time, and at most this many chunks.
 BATCH_TIMES, MAX_BATCH_CHUNKS = 12, 128
 WATCHED_ENTRIES = 16
@@ -63,14 +63,13 @@ class MeanFields:
         self._compile: Compiler = _compiled if self.exact else functools.cache(compiler)
         self.key, key = jax.random.split(jax.random.key(seed, impl="threefry2x32"))
         shapes: Any = _compiled(describe) if self.exact else describe
-        (theta, self.omega_shapes, *_), self.metric_names = shapes(sgd, key)
-        self.slow = sum(x.size for x in jax.tree.leaves(theta))
-        self.fast = sum(x.size for x in jax.tree.leaves(self.omega_shapes))
-        if self.slow + self.fast > MAX_UNKNOWNS:
-            raise TheoryError(
-                f"problem has {self.slow + self.fast:,} unknowns in θ and ω, and the limit is "
-                f"{MAX_UNKNOWNS:,}; compare step sizes with tts.sweep"
-            )
+        (theta, self.omega_shapes, x, *_), self.metric_names = shapes(sgd, key)
+        self.slow, self.fast, entries = (
+            sum(leaf.size for leaf in jax.tree.leaves(tree))
+            for tree in (theta, self.omega_shapes, x)
+        )
+        require("the state (θ, ω)", self.slow + self.fast, MAX_UNKNOWNS)
+        require("a sample x", entries, MAX_SAMPLE_ENTRIES)
         starts, self.x = self.call(oracles.begin, key)
         self.starts = np.asarray(starts)
         self.start = self.starts[0]
@@ -173,6 +172,11 @@ class Chains:
         chunks = self.chunks(size * batches)
         means = [self.means(point, itertools.islice(chunks, size)) for _ in range(batches)]
         return size * LENGTH * np.atleast_2d(np.cov(np.vstack(means), rowvar=False))
+
+
+def require(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise TheoryError(f"{name} has {size:,} entries, and the limit for this is {limit:,}")
 
 
 def private(tree: PyTree) -> PyTree:

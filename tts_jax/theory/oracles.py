@@ -51,7 +51,7 @@ def chain_means(problem: Any, points: Array, chunk: PyTree) -> Array:
     def add(total: Array, x: PyTree) -> tuple[Array, None]:
         return total + jax.vmap(lambda point, x: _field(problem, point, x))(points, x), None
 
-    return lax.scan(add, jnp.zeros_like(points), chunk)[0] / LENGTH
+    return lax.scan(add, jnp.zeros_like(points), chunk, LENGTH)[0] / LENGTH
 
 
 def sampled_slopes(problem: Any, point: Array, chunk: PyTree) -> Array:
@@ -72,7 +72,11 @@ def critic_gains(problem: Any, point: Array, chunk: PyTree, key: Array) -> Array
         derivative = jax.linearize(lambda point: _field(problem, point, x), point)[1]
         return _power(lambda v: of_omega * derivative(of_omega * v), key, point)
 
-    return lax.map(jax.vmap(radius), jax.tree.map(lambda x: x[:: LENGTH // 4], chunk))
+    some, radii = (
+        jax.tree.map(lambda x: x[:: LENGTH // 4], chunk),
+        jax.vmap(radius, axis_size=CHAINS),
+    )
+    return lax.scan(lambda _, x: (None, radii(x)), None, some, 4)[1]
 
 
 def sample_norms(problem: Any, point: Array, x: PyTree, key: Array) -> Array:
@@ -85,7 +89,8 @@ def sample_norms(problem: Any, point: Array, x: PyTree, key: Array) -> Array:
         return jnp.sqrt(_power(lambda v: transposed(derivative(v))[0], key, point))
 
     return lax.map(
-        lambda rows: jax.vmap(norm, (0, None))(x, rows), jnp.stack([~of_omega, of_omega])
+        lambda rows: jax.vmap(norm, (0, None), axis_size=CHAINS)(x, rows),
+        jnp.stack([~of_omega, of_omega]),
     )
 
 

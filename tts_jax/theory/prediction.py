@@ -89,7 +89,7 @@ class Prediction:
     def __init__(self, algorithm: TwoTimeScaleSGD, model: Linearisation):
         require_plain(algorithm)
         self.algorithm, self.model, slow, fast = algorithm, model, model.slow, model.fast
-        if min(slow.slowest, fast.slowest) <= 0:
+        if min(slow.slowest, model.critic_rate) <= 0:
             raise UnstableError("the solution does not attract the mean steps; see tts.diagnose")
         self.size = len(slow.values)
         if (modes := self.size + len(fast.values)) > MAX_MODES:
@@ -198,11 +198,10 @@ class Prediction:
         Errors of three sizes are compared with each other, as a sampled ω* may just miss a kink.
         """
         model, fields, none = self.model, self.model.fields, (np.zeros(len(self.drift)), 0)
-        root, beta, gains = (
-            self.basis @ _root(self._critic_covariance),
-            1e-3 / model.fast.fastest,
-            [],
-        )
+        if not self._critic_covariance.any():
+            return none
+        root, gains = self.basis @ _root(self._critic_covariance), []
+        beta = 1e-3 / model.fast.fastest
         for chunk in model.chains.chunks(8 * fields.effort):
             errors = math.sqrt(beta) * fields.rng.normal(size=(CHAINS, root.shape[1])) @ root.T
             above, below = (

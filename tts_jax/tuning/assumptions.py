@@ -45,7 +45,9 @@ class Assumptions:
 
     def critic_stability(self) -> Check:
         slow = self.fields.slow
-        model = min(self._models, key=lambda model: model.fast.slowest)
+        model = min(self._models, key=lambda model: model.critic_rate)
+        if not self.fields.fast:
+            raise TheoryError("ω is empty")
         estimates = model.by_omega_estimates[:, slow:]
         return stability(estimates, model.fast, "g_ω", self.fields.exact, self._flips(estimates))
 
@@ -162,8 +164,9 @@ class Assumptions:
 
     def lipschitz(self) -> Check:
         model, fields = self._models[-1], self.fields
+        arguments = model.point, model.chains.x, fields.key
         try:
-            norms = fields.call(oracles.sample_norms, model.point, model.chains.x, fields.key)
+            norms = fields.call(oracles.sample_norms, *arguments)
         except ValueError as error:  # such as a `while` loop, which has no transpose
             raise TheoryError("the oracles have no reverse-mode derivative") from error
         of_h, of_g = np.max(norms, axis=1)

@@ -129,7 +129,10 @@ class _AsCritic(TwoTimeScaleProblem):
 
 def _linear(algorithm: Any, steps: int | None, seed: int) -> tuple[Checks, Forecast]:
     lsa = getattr(algorithm, "lsa", algorithm)
-    facts = Assumptions(MeanFields(_AsCritic(lsa), seed, compiler=compiled))
+
+    @functools.cache
+    def sampled() -> Assumptions:
+        return Assumptions(MeanFields(_AsCritic(lsa), seed, compiler=compiled))
 
     @functools.cache
     def mean_matrix() -> tuple[np.ndarray, Modes, bool]:
@@ -137,7 +140,7 @@ def _linear(algorithm: Any, steps: int | None, seed: int) -> tuple[Checks, Forec
         try:
             A = read_model(algorithm, linear.THRESHOLD_SECONDS).law.A
         except TheoryError:
-            return facts.start.by_omega_estimates[:, 1:], facts.start.fast, False
+            return sampled().start.by_omega_estimates[:, 1:], sampled().start.fast, False
         return A[None], Modes.of(A), True
 
     def is_stable() -> Check:
@@ -152,7 +155,7 @@ def _linear(algorithm: Any, steps: int | None, seed: int) -> tuple[Checks, Forec
         return monotonicity(estimates.mean(0), modes, "A", exact)
 
     def lipschitz() -> Check:
-        check = facts.lipschitz()
+        check = sampled().lipschitz()
         size = check.values["G"]
         return dataclasses.replace(check, text=f"‖A_t‖ is up to {size:.3g}", values={"A": size})
 
@@ -173,7 +176,7 @@ def _linear(algorithm: Any, steps: int | None, seed: int) -> tuple[Checks, Forec
         "stability": is_stable,
         "monotonicity": is_monotone,
         "Lipschitz": lipschitz,
-        "mixing": facts.mixing,
+        "mixing": lambda: sampled().mixing(),
         "step size": step_size,
     }
     return checks, lambda trial: horizon.of_linear(algorithm, trial.metric)

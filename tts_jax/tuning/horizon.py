@@ -56,7 +56,7 @@ class Trial:
 
 def separation(algorithm: TwoTimeScaleSGD, model: Linearisation, steps: int | None) -> Check:
     """Compare the fastest mode of θ with the slowest of ω, and test the two together."""
-    if min(model.slow.slowest, model.fast.slowest) <= 0:
+    if min(model.slow.slowest, model.critic_rate) <= 0:
         raise TheoryError("the mean steps are not stable at any step size")
     first, last = int(np.asarray(algorithm.warmup or 0)), steps or 10**6
     sizes = [
@@ -65,7 +65,7 @@ def separation(algorithm: TwoTimeScaleSGD, model: Linearisation, steps: int | No
     ]
     if not min(map(min, sizes)):
         return Check(WARNING, "a step size is zero, so θ or ω stands still", True)
-    ratios = [alpha * model.slow.fastest / (beta * model.fast.slowest) for alpha, beta in sizes]
+    ratios = [alpha * model.slow.fastest / (beta * model.critic_rate) for alpha, beta in sizes]
     text = (
         f"θ's fastest mode is {ratios[0]:.2g} times as fast as ω's slowest at step {first:,}, "
         f"and {ratios[1]:.2g} times at step {last:,}"

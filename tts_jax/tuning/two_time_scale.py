@@ -68,21 +68,20 @@ class Setting(NamedTuple):
 def survey(problem: Any, structure: str | None, metric: str | None, seed: int) -> Survey:
     with float64_scope():
         fields = MeanFields(problem, seed, effort=1, compiler=compiled)
-        metric, model = (
-            metric_among(fields.metric_names, metric),
-            Linearisation(fields, fields.start),
-        )
+        metric = metric_among(fields.metric_names, metric)
+        model = Linearisation(fields, fields.start)
         limit = model.chains.critic_step_limit()
         beta = CRITIC_SHARE * limit if limit < math.inf else 1.0
         fast_rate = slow_rate = 0.0
         with contextlib.suppress(TheoryError):
             if model.fast.slowest < -DOUBT * model.fast.fastest:
                 raise _hopeless("has a critic that is unstable at any step size")
-            fast_rate = max(model.fast.slowest, 0)
+            fast_rate = max(model.critic_rate, 0)
             if structure != "non-convex" and fast_rate:
                 slow_rate = max((slow := at_solution(fields).slow).slowest, 0)
         if slow_rate:
-            alpha = beta * math.sqrt(fast_rate * model.fast.fastest) / slow.fastest / FACTOR
+            pace = beta * math.sqrt(fast_rate * model.fast.fastest) if fast_rate < math.inf else 0.1
+            alpha = pace / slow.fastest / FACTOR
         else:
             # Without a curvature, let the noise of a thousand steps move θ by about its own size.
             means = model.chains.means(fields.start, model.chains.chunks(1))[:, : fields.slow]
@@ -114,9 +113,8 @@ class Tuner:
         if budget > 3 and (clearer := self._clearer(setting)):
             usual, *scores = score([self.algorithm(x) for x in (setting, *clearer)])
             # The full rate is worth a larger error than an earlier one is.
-            allowance = (
-                0 if self._has_full_rate(setting) else min(abs(usual.mean()), usual.std()) / 2
-            )
+            spread = min(abs(usual.mean()), usual.std())
+            allowance = 0 if self._has_full_rate(setting) else spread / 2
             for candidate, own in zip(clearer, scores, strict=True):
                 if not is_better(usual + allowance, own) and self._withstands(candidate):
                     return candidate
@@ -145,7 +143,7 @@ class Tuner:
         return self.exponents[0] == 1 and (late or not self._has_full_rate(setting))
 
     def _warmup(self, beta: float) -> int:
-        return math.ceil(rounded(3 / max(beta * self.facts.fast_rate, 60 / self.steps)))
+        return math.ceil(rounded(3 / max(beta * self.facts.fast_rate, 60 / self.steps))) or 1
 
     def _has_full_rate(self, setting: Setting) -> bool:
         return not 0 < 2 * setting.alpha * setting.delay * self.facts.slow_rate < 1
@@ -189,9 +187,8 @@ class Tuner:
         setting = Setting(alpha, max(delay, 1), beta * RAILS[rail])
         if not self.facts.slow_rate:  # nothing has shown that there is a solution to go to
             record = 0, self._warmup(setting.beta) + self._short
-            start, end = self.pilots.curves([self.algorithm(setting)], record, self.seeds)[0].mean(
-                0
-            )
+            (runs,) = self.pilots.curves([self.algorithm(setting)], record, self.seeds)
+            start, end = runs.mean(0)
             if not end < start:
                 raise _hopeless(f"keeps {self.pilots.metric!r} from falling at every step size")
         return setting
