@@ -13,6 +13,7 @@ from tests.gpu import run_on_gpu
 from tests.mdp.models import TWO_STATE_LOGITS as LOGITS
 from tests.mdp.models import awkward, flat, mean_fields, two_state, z_scores
 from tests.problems import BACKENDS
+from tts_jax.engine.tracing import afresh
 from tts_jax.problems.mdp import dynamics
 
 FEATURES = np.random.default_rng(0).normal(size=(10, 3))
@@ -171,11 +172,14 @@ def test_the_solvers_for_large_mdps_agree_with_the_dense_ones(build, monkeypatch
     theta, omega = random_point(problem)
     expected = problem.metrics(theta, omega), problem.exact_gradient(theta)
     monkeypatch.setattr(dynamics, "DENSE_STATES", 10)
-    jax.clear_caches()
-    found = problem.metrics(theta, omega), jax.grad(problem.objective)(theta)
+    solved, solver = [], dynamics._iterative
+    monkeypatch.setattr(dynamics, "_iterative", lambda x: solved.append(x) or solver(x))
+    with afresh():
+        slope = jax.jit(jax.grad(problem.objective))(theta)
+        found, value = (problem.metrics(theta, omega), slope), problem.value(theta)
+    assert solved
     np.testing.assert_allclose(flat(found), flat(expected), rtol=1e-9, atol=1e-14)
-    assert found[0]["gap"] == pytest.approx(problem.optimal_value - problem.value(theta))
-    jax.clear_caches()
+    assert found[0]["gap"] == pytest.approx(problem.optimal_value - value)
 
 
 def test_the_regularised_gap_falls_as_one_over_k():
