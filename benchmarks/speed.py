@@ -69,9 +69,7 @@ def compare() -> list[str]:
     import peers
 
     missed = []
-    print(
-        "| Workload | fused | in a sweep | scan | plain JAX | Numba | C |\n|---|---|---|---|---|---|---|"
-    )
+    print("| Workload | fused | in a sweep | scan | plain JAX | Numba | C |\n" + "|---" * 7 + "|")
     for title, workload, sizes, options, steps, targets in ROWS:
         fused = ours(workload, sizes | options, steps)
         scan = ours(workload, sizes | options, min(steps, 100_000) // 20, "scan")
