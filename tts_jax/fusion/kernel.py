@@ -128,13 +128,13 @@ def _emit_tiles(emit: Emitter, signature: Signature) -> None:
 def _width_for(emit: Emitter) -> int:
     """Choose the lanes: a short function needs several registers per value to hide latency.
 
-    So does a long one, to spread the work that all lanes share.
+    So does a long one, if most of its work is shared by all lanes.
     """
-    vectors = sum(WIDTH in line for line in emit.lines)
-    size = vectors + LANE_COST * emit.lane_by_lane_count
+    size = len(emit.lines) + LANE_COST * emit.lane_by_lane_count
     registers = 8 if size < 2_000 else 4 if size < 4_000 else 2
-    while registers < 8 and registers * size < min(4 * (len(emit.lines) - vectors), 16_000):
-        registers *= 2
+    vectors = sum(WIDTH in line for line in emit.lines)
+    if 2 * vectors < len(emit.lines) and vectors < 8_000:
+        registers = max(registers, 8 if 3 * vectors < len(emit.lines) else 4)
     return registers * native.doubles_per_register()
 
 
