@@ -1,6 +1,6 @@
 """Score `tune` and `diagnose` on random problems: `python benchmarks/tuning.py [draw [name…]]`.
 
-Draw 0 served to develop the rule. Times are processor seconds, with nothing left to compile.
+Draws 0 and 1 served to develop the rule. Times are processor seconds, with nothing left to compile.
 """
 
 import sys
@@ -67,7 +67,8 @@ def score(problem: Any) -> dict[str, Any]:
         if (steps := int(max(row["min_steps"], STEPS))) > STEPS:
             study = tts.run(tuned, steps=steps, seeds=SEEDS, metrics=metric)
         row["slope"] = study.rate(metric).slope - report.slope
-        if isinstance(problem, tts.LQR) and tuned.alpha(steps) < 0.2 * tuned.beta(steps):
+        has_constant = isinstance(problem, tts.LQR) and report.constant is not None
+        if has_constant and tuned.alpha(steps) < 0.2 * tuned.beta(steps):
             measured = study.mean(metric).values[-1]
             row["constant"] = report.constant * steps**report.slope / measured - 1
     return row
@@ -97,7 +98,7 @@ def summarise(rows: list[dict[str, Any]]) -> None:
         print(f"{name}: {within} of {len(misses)} within {limit}; worst {worst:.3f}")
 
 
-def main(seed: str = "1", *names: str) -> None:
+def main(seed: str = "2", *names: str) -> None:
     warnings.simplefilter("ignore")  # the grid holds bad settings on purpose
     rows = []
     for name, problem in draw(int(seed)):

@@ -109,7 +109,7 @@ def test_the_search_finds_a_far_minimum_within_its_budget():
         tried.extend(points)
         return [np.array([2.0 ** (abs(x - 5) + abs(y + 2))]) for x, y in points]
 
-    assert search(lambda *point: point, [(1, 0), (0, 1)], score, 40) == (5, -2)
+    assert search(lambda *point: point, [(1, 0), (0, 1)], score, 40)[0] == (5, -2)
     tried.clear()
     search(lambda *point: point, [(1, 0), (0, 1)], score, 8)
     assert len(tried) == len(set(tried)) == 8

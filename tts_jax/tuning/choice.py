@@ -26,7 +26,7 @@ def tune(
     exponents: tuple[float, float] | None = None,
     metric: str | None = None,
     initial: Any = None,
-    pilots: int = 512,
+    pilots: int = 640,
     seed: int = 0,
 ) -> TwoTimeScaleSGD | LSA:
     """Return an algorithm whose step sizes make a metric small after `steps` samples.

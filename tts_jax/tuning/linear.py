@@ -41,10 +41,10 @@ def choose(problem: Any, steps: int, initial: Any, metric: Any, runs: int, seed:
 
     moves = (1, 0), (0, 1), (0, 3)
     try:
-        best = search(build, moves, exactly, MAX_EXACT_SETTINGS)
+        best, _ = search(build, moves, exactly, MAX_EXACT_SETTINGS)
     except theory.TheoryError:
         seeds = seeds_for(np.size(template.initial))
-        best = search(build, moves, Pilots(metric, seed).scorer(steps, seeds), runs // seeds)
+        best, _ = search(build, moves, Pilots(metric, seed).scorer(steps, seeds), runs // seeds)
     lsa = build(*best)
     assert lsa is not None
     return lsa

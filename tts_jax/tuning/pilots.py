@@ -56,12 +56,17 @@ def metric_among(names: list[str], metric: str | None) -> str:
 
 
 def seeds_for(unknowns: int) -> int:
-    """Return the seeds of a pilot. The smaller a kernel, the more runs it computes at once."""
-    return 64 if unknowns < 8 else 32 if unknowns < 24 else 16
+    """Return the seeds of a pilot: about the runs that its kernel computes at once, wanted or not.
+
+    Asking the kernel would make the choice depend on the machine.
+    """
+    return 64 if unknowns < 24 else 32
 
 
-def search(build: Callable[..., Algorithm | None], moves: Any, score: Scorer, budget: int) -> Point:
-    """Return the best of at most `budget` points, starting from the origin.
+def search(
+    build: Callable[..., Algorithm | None], moves: Any, score: Scorer, budget: int
+) -> tuple[Point, dict[Point, np.ndarray]]:
+    """Return the best of at most `budget` points, starting from the origin, and all their scores.
 
     Each round tries each move and its opposite, and then goes on in the direction of the gains.
     `build` returns None for a point that is out of bounds.
@@ -91,7 +96,7 @@ def search(build: Callable[..., Algorithm | None], moves: Any, score: Scorer, bu
         onward = [moved(direction), moved(2 * direction)]
         best = least(gains)
         best = least(attempt(onward) or [best])
-    return best
+    return best, scores
 
 
 def rounded(number: float) -> float:

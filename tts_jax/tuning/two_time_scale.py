@@ -40,7 +40,7 @@ CRITIC_SHARE = 0.175
 DOUBT = 0.02
 # A ladder multiplies α by each of its rungs, at each of these multiples of β.
 RUNGS, RAILS, MAX_LADDERS = FACTOR ** np.arange(-3, 3), (1, 1 / 9), 10
-# The moves of the search, as powers of FACTOR for (α, k₀, β).
+# The moves of the search, as powers of FACTOR for (α, k₀, β). A small budget drops the last.
 MOVES = (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, -1)
 # The stress test: its seeds, and by what it multiplies α and β.
 STRESS_SEEDS, STRESS = 256, (3.0, 1.5)
@@ -109,9 +109,12 @@ class Tuner:
             return self.algorithm(setting) if 1 <= setting.delay <= FACTOR * self.steps else None
 
         score, budget = self.pilots.scorer(self.steps, self.seeds), runs // self.seeds
-        setting = at(*search(build, MOVES, score, budget - 3))
-        if budget > 3 and (clearer := self._clearer(setting)):
-            usual, *scores = score([self.algorithm(x) for x in (setting, *clearer)])
+        best, tried = search(
+            build, MOVES if budget >= 4 * len(MOVES) else MOVES[:-1], score, budget
+        )
+        setting = at(*best)
+        if tried and (clearer := self._clearer(setting)[: budget - len(tried)]):
+            usual, scores = tried[best], score([self.algorithm(x) for x in clearer])
             # The full rate is worth a larger error than an earlier one is.
             spread = min(abs(usual.mean()), usual.std())
             allowance = 0 if self._has_full_rate(setting) else spread / 2
