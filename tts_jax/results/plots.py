@@ -29,7 +29,7 @@ RUNAWAY = 100
 # Bounds for more settings than this could not be matched to their curves by eye.
 MAX_BOUNDS = 4
 # Names in a band, which also serve as labels. No axis is likely to have them.
-EXACT, BOUND, DOUBTED = "exact mean", "upper bound", "in doubt"
+EXACT, PREDICTED, BOUND, DOUBTED = "exact mean", "predicted", "upper bound", "in doubt"
 
 
 class Scale(NamedTuple):
@@ -172,18 +172,19 @@ def _ring(ax: Axes, x: np.ndarray, y: np.ndarray, **options: Any) -> None:
 
 
 def _theory(ax: Axes, settings: list[tuple[xr.Dataset, Any]], x: Any, scale: Scale) -> list[Any]:
-    """Draw the exact means and the bounds. Return the lines that are new to the legend."""
+    """Draw the exact or predicted means, and the bounds. Return the legend's new lines."""
     entries = []
-    for name, (one, colour) in itertools.product((EXACT, BOUND), settings):
+    for name, (one, colour) in itertools.product((EXACT, PREDICTED, BOUND), settings):
         if name not in one or not np.isfinite(y := _drawable(one[name].values, scale)).any():
             continue
-        style: dict[str, Any] = {"color": "k"} if name == EXACT else {"color": colour, "ls": "-."}
+        style: dict[str, Any] = {"color": "k"} if name != BOUND else {"color": colour, "ls": "-."}
         style["marker"] = "" if one["step"].ndim else "_"
         first = name not in [line.get_label() for line in ax.lines]
         entries += ax.plot(x, y, lw=0.8, label=name if first else None, **style) * first
         if name == BOUND:
             _show(ax, np.nanmin(y, keepdims=True))
-        elif len(settings) == 1 and one["step"].ndim:  # far enough to show it leaving the runs
+        elif name == EXACT and len(settings) == 1 and one["step"].ndim:
+            # Far enough to show it leaving the runs.
             _show(ax, np.minimum(y, RUNAWAY * scale.high))
     return entries
 

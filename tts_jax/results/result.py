@@ -19,6 +19,7 @@ from tts_jax.results.predictions import (
     BOUND,
     CURVES,
     MAX_SECONDS,
+    PREDICTED,
     TASKS,
     Predictions,
 )
@@ -183,7 +184,8 @@ class Result:
             slopes: reference slopes for "curves". By default, a single run's fitted slope.
             reference: other curves for "curves": a number, a function of the step, a DataArray
                 over `step`, a pair (steps, values), or a dict of those by label.
-            theory: whether to draw the exact mean and the upper bound, where `theory()` has them.
+            theory: whether to draw the exact or predicted mean and the upper bound, where
+                `theory()` has them.
             label: the name in the legend, for several results on one `ax`.
         """
         import matplotlib.pyplot as plt  # slow to import, and batch jobs do without it
@@ -206,7 +208,8 @@ class Result:
         if flag("theory", theory) and kind != "heatmap":
             bounded = metric == "error" and self._grid.size <= plots.MAX_BOUNDS
             self._predictions.work_out(CURVES, *[BOUND] * bounded)
-            for name, source in {plots.EXACT: metric, plots.BOUND: BOUND * bounded}.items():
+            sources = {plots.EXACT: metric, plots.PREDICTED: f"{PREDICTED} {metric}"}
+            for name, source in (sources | {plots.BOUND: BOUND * bounded}).items():
                 if (curves := self._predictions.curves(source, band["step"].values)) is not None:
                     band[name] = band["mean"].dims, curves.reshape(band["mean"].shape)
         name = f"mean {metric}" + " of the survivors" * survivors

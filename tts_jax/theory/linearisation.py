@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 import scipy.optimize
-import scipy.stats
+import scipy.special
 
 from tts_jax.theory import oracles
 from tts_jax.theory.limits import TheoryError
@@ -276,7 +276,7 @@ def is_nonzero(estimates: np.ndarray) -> bool:
     variances = np.linalg.svd(estimates - mean, compute_uv=False) ** 2 / (count * (count - 1))
     shares = variances / variances.sum()
     freedom = 1 / (shares @ shares)
-    limit = scipy.stats.f.isf(FALSE_ALARM, freedom, freedom * (count - 1))
+    limit = scipy.special.fdtri(freedom, freedom * (count - 1), 1 - FALSE_ALARM)
     # The matching law's tail is too thin when one direction has much of the variance.
     return bool(mean @ mean > variances.sum() * max(limit, 1 + 36 * shares[0]))
 
