@@ -43,7 +43,7 @@ def test_a_result_keeps_the_prediction_as_data_and_draws_it(tmp_path):
     assert result.theory(max_seconds=5)["refusals"].item() == ""
     result.save(tmp_path / "result.nc")
     loaded = tts.load(tmp_path / "result.nc")
-    ax = loaded.plot("error", reference=loaded.theory()["predicted error"])
+    ax = loaded.plot("error")
     (line,) = (line for line in ax.lines if line.get_label() == "predicted")
     np.testing.assert_allclose(line.get_ydata()[-10:], result.mean("error")[-10:], rtol=0.25)
 
