@@ -68,7 +68,7 @@ def test_large_sparse_data_get_the_solution_of_least_norm(shape, monkeypatch):
     X[:, 1], X[:, 2] = X[:, 0], 0
     monkeypatch.setattr(least_squares, "DENSE_ENTRIES", 0)
     optimum = LeastSquares(scipy.sparse.csr_array(X), y).optimum
-    np.testing.assert_allclose(optimum, np.linalg.pinv(X) @ y, atol=1e-11)
+    np.testing.assert_allclose(optimum, np.linalg.pinv(X, rtol=1e-10) @ y, atol=1e-11)
     monkeypatch.setattr(least_squares, "MAX_ITERATIONS", 3)
     with pytest.raises(ValueError, match="X is too badly conditioned"):
         LeastSquares(scipy.sparse.csr_array(X), y)
@@ -130,7 +130,7 @@ def test_with_dependent_columns_the_error_is_the_distance_to_the_minimisers(shap
     y, start = X @ X.T @ weights, np.arange(shape[1])
     lsa = tts.LSA(LeastSquares(form(X), y), 0.05, initial=start)
     result = tts.run(lsa, steps=20_000, seeds=2, backend="scan")
-    correction = np.linalg.pinv(X) @ (y - X @ start)
+    correction = np.linalg.pinv(X, rtol=1e-10) @ (y - X @ start)
     np.testing.assert_allclose(result.final["theta"][0], start + correction, atol=1e-10)
     assert result.mean("error")[0] == pytest.approx(correction @ correction)
     assert result.mean("last_error")[-1] < 1e-20

@@ -67,7 +67,10 @@ def test_least_squares_agrees_with_brute_force(shape):
     uniform = np.full((count, count), 1 / count)
     samples = X[:, :, None] * X[:, None], y[:, None] * X, uniform, uniform[0]
     moments = brute_force(*samples, 0.05, initial, 100)
-    nearest, scaled = initial + np.linalg.pinv(X) @ (y - X @ initial), X / np.sqrt(2 * count)
+    nearest, scaled = (
+        initial + np.linalg.pinv(X, rtol=1e-10) @ (y - X @ initial),
+        X / np.sqrt(2 * count),
+    )
     exact = theory.exact_mse(lsa, STEPS)
     assert_curves(exact, "error", squared_norms(moments, np.eye(len(initial)), nearest))
     assert_curves(exact, "gap", squared_norms(moments, scaled, scaled @ nearest))

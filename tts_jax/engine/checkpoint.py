@@ -93,7 +93,9 @@ class Checkpoint:
         self._heading: tuple[str, bytes] | None = None
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._explained():
-            self._file = sqlite3.connect(path, 1, isolation_level=None, check_same_thread=False)
+            self._file = sqlite3.connect(
+                path, timeout=1, isolation_level=None, check_same_thread=False
+            )
 
     def close(self) -> None:
         with self._lock:
