@@ -74,9 +74,6 @@ class Identity:
 
 def _fields(job: Job, root: str) -> dict[str, str]:
     """Return a digest of each field of the algorithm over all the settings, by its path."""
-    leaves = list(job.group.first.leaves)
-    for slot, array in zip(job.group.slots, job.group.arrays, strict=True):
-        leaves[slot] = array
 
     def walk(path: str, tree: Any) -> Iterator[tuple[str, str]]:
         pairs = jax.tree.leaves_with_path(tree, lambda x: x is None or isinstance(x, eqx.Module))
@@ -91,7 +88,7 @@ def _fields(job: Job, root: str) -> dict[str, str]:
             else:
                 yield place, repr(value) if isinstance(value, int | float | str | None) else "code"
 
-    return dict(walk(root, jax.tree.unflatten(job.group.first.treedef, leaves)))
+    return dict(walk(root, job.group.assemble(job.group.arrays)))
 
 
 def _given(module: eqx.Module) -> Iterator[str]:

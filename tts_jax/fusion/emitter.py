@@ -243,6 +243,10 @@ class Emitter:
         helpers = "\n".join(define(width) for define in self.helpers.values())
         return module.format(body=body, helpers=helpers, **fields).replace(WIDTH, str(width))
 
+    def vector_count(self) -> int:
+        """Return how many of the lines work on all lanes."""
+        return sum(WIDTH in line for line in self.lines)
+
     def bookmark(self) -> tuple[int, int, int]:
         return len(self.lines), len(self.stack), self.lane_by_lane_count
 

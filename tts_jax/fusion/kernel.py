@@ -132,7 +132,7 @@ def _width_for(emit: Emitter) -> int:
     """
     size = len(emit.lines) + LANE_COST * emit.lane_by_lane_count
     registers = 8 if size < 2_000 else 4 if size < 4_000 else 2
-    vectors = sum(WIDTH in line for line in emit.lines)
+    vectors = emit.vector_count()
     if 2 * vectors < len(emit.lines) and vectors < 8_000:
         registers = max(registers, 8 if 3 * vectors < len(emit.lines) else 4)
     return registers * native.doubles_per_register()
@@ -140,7 +140,7 @@ def _width_for(emit: Emitter) -> int:
 
 def _cost(emit: Emitter, width: int) -> float:
     """Return a rough count of the instructions in one pass over a tile, for comparing kernels."""
-    vectors = sum(WIDTH in line for line in emit.lines)
+    vectors = emit.vector_count()
     moves = sum("_rows." in line for line in emit.lines)
     by_lane = MOVE_COST * moves + LIBRARY_COST * (emit.lane_by_lane_count - moves)
     return len(emit.lines) + vectors * (width / native.doubles_per_register() - 1) + by_lane * width
