@@ -11,6 +11,7 @@ dataflow    a jaxpr as a graph, with its calls written out
 digits      which values of a step can do with float32
 single      a step with those values in float32
 backends    a jaxpr as a function of many runs: fused or scan
+scan        the scan back end
 unrolling   several steps in each pass of scan's loop, for accelerators
 trial       a short run that holds a GPU kernel against scan
 sharing     the parts of a state that settings have in common
