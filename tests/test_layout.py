@@ -5,8 +5,9 @@ import tts_jax
 
 PACKAGE = Path(tts_jax.__file__).parent
 # A place may import only from itself and from those after it.
-ORDER = ["__init__", "catalog", "tuning", "engine", "results", "theory", "algorithms", "problems"]
-ORDER += ["fusion", "random", "schedules", "_precision", "_arguments", "_series", "_warn"]
+ORDER = ["__main__", "cli", "studies", "__init__", "catalog", "tuning", "engine", "results"]
+ORDER += ["theory", "algorithms", "problems", "fusion"]
+ORDER += ["random", "schedules", "_precision", "_arguments", "_series", "_warn"]
 
 
 def imports(path):

@@ -1,0 +1,1 @@
+"""Whole studies: those that a file describes, and those of the papers."""
