@@ -1,0 +1,80 @@
+"""The experiments of the two papers, and the verdict on each claim that they test.
+
+An experiment is a module whose `run(figure, quick)` draws on the figure and returns its claims.
+`claims` has the rule of the verdicts, `table` their files, and `figures` the style.
+"""
+
+import dataclasses
+import functools
+import importlib
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import tts_jax as tts
+from tts_jax._arguments import flag, one_of
+from tts_jax.studies.papers import table
+from tts_jax.studies.papers.claims import Claim
+
+__all__ = ["NAMES", "Claim", "reproduce"]
+
+NAMES = {
+    "sharp": "Zeng et al., Theorem 1: a problem that attains k^(-2/3)",
+}
+
+
+def reproduce(
+    names: Sequence[str], folder: Path, quick: bool, report: Callable[[str], None]
+) -> list[Claim]:
+    """Run the named experiments, or all of them if there are no names, and return their claims.
+
+    Each writes its figure into `folder`, as PNG and PDF, and its rows into `claims.md` and
+    `claims.csv`, beside those of earlier runs. `quick` runs are short, and leave undecided what
+    they cannot tell. `report` gets lines of progress, and then the table.
+    """
+    asked = [names] if isinstance(names, str) else names
+    chosen = list(dict.fromkeys(one_of("name", name, NAMES) for name in asked)) or list(NAMES)
+    folder, quick = Path(folder).expanduser(), flag("quick", quick)
+    table.read_rows(folder, NAMES)  # a file that is not ours is refused before any work
+    folder.mkdir(parents=True, exist_ok=True)
+    claims = []
+    # Files are moved into place whole, so an interruption leaves the earlier ones.
+    with tempfile.TemporaryDirectory(prefix=".tts_jax-", dir=folder) as drafts:
+        publish = functools.partial(_publish, Path(drafts), folder)
+        for number, name in enumerate(chosen, 1):
+            report(f"[{number}/{len(chosen)}] {name}: {NAMES[name]}")
+            start = time.monotonic()
+            claims += (found := _run(name, quick, Path(drafts)))
+            publish()
+            rows = table.read_rows(folder, NAMES)
+            table.write_markdown(Path(drafts, "claims.md"), rows, NAMES)
+            table.write_csv(Path(drafts, "claims.csv"), rows)
+            publish()
+            report(f"      {table.tally(found)} ({time.monotonic() - start:.0f} s)")
+    report(table.as_text(claims))
+    report(f"The figures, claims.md and claims.csv are in {folder}")
+    return claims
+
+
+def _run(name: str, quick: bool, folder: Path) -> list[Claim]:
+    from tts_jax.studies.papers import figures  # Matplotlib is slow to import
+
+    experiment = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+    stem = table.stem(name, quick)
+    with figures.styled() as figure, warnings.catch_warnings():
+        # The experiments run failing settings on purpose, and the verdicts weigh the doubts.
+        for category in tts.RateWarning, tts.ResultWarning:
+            warnings.simplefilter("ignore", category)
+        found = experiment.run(figure, quick)
+        for suffix in "png", "pdf":
+            figure.savefig(folder / f"{stem}.{suffix}")
+    claims = [dataclasses.replace(claim, experiment=name, quick=quick) for claim in found]
+    table.write_rows(folder / f"{stem}.json", claims)
+    return claims
+
+
+def _publish(drafts: Path, folder: Path) -> None:
+    for draft in sorted(drafts.iterdir()):
+        draft.replace(folder / draft.name)
