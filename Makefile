@@ -6,13 +6,18 @@ VENV ?= .venv
 CUDA ?= cuda13
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu-check clean
+.PHONY: demo test notebooks lint bench gpu-check clean
 
 demo: $(VENV)/has-package
 	$(BIN)/python examples/demo.py figures
 
 test: $(VENV)/has-test
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+# Outputs are not stored, and the files that the notebooks save are removed.
+notebooks: $(VENV)/has-notebooks
+	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
+	TMPDIR=$$scratch $(BIN)/jupyter execute --timeout 600 notebooks/*.ipynb
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
