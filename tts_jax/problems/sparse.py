@@ -29,6 +29,7 @@ class Sparse(eqx.Module):
     __array_ufunc__ = None  # so that NumPy leaves `number * sparse` to this class
 
     def to_dense(self, shape: tuple[int, ...]) -> Array:
+        """Return the array of this shape that it stands for."""
         return self + jnp.zeros(shape, jnp.result_type(self.values, float))
 
     def __mul__(self, number: ArrayLike) -> "Sparse":

@@ -28,9 +28,10 @@ class RateWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Rate:
-    """The exponent p in mean ≈ c·kᵖ over the steps in `window`, and its 95% interval.
+    """The `slope` p in mean ≈ c·kᵖ over the steps in `window`, with its 95% interval.
 
-    `lost` is the share of runs that diverged. `notes` gives each reason to doubt the slope.
+    That runs from `low` to `high`. `lost` is the share of runs lost. `notes` gives each reason to
+    doubt the slope.
     """
 
     slope: float
@@ -42,6 +43,7 @@ class Rate:
 
     @property
     def reliable(self) -> bool:
+        """Whether there are no notes."""
         return not self.notes
 
     def __repr__(self) -> str:

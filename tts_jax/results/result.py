@@ -62,10 +62,12 @@ class Result:
 
     @property
     def metrics(self) -> list[str]:
+        """The names of the recorded metrics."""
         return [str(name) for name in self.data.data_vars if name != "diverged"]
 
     @property
     def axes(self) -> list[str]:
+        """The names of a sweep's axes, in the order of the dimensions."""
         return [str(name) for name in self.data["diverged"].dims[:-1]]
 
     @property

@@ -54,7 +54,9 @@ class Coordinates:
 
 
 def rho_d(problem: Any, step_size: Any = None, transform: Any = None) -> float:
-    """Return ρ_d. `transform` is U: the identity by default, a matrix, or `"lyapunov"`.
+    """Return ρ_d = λ_min(B + Bᵀ − α BᵀB), where B is the mean of B_t = U⁻¹A_tU.
+
+    `transform` is U: the identity by default, a matrix, or `"lyapunov"`.
 
     >>> import tts_jax as tts
     >>> rho_d(tts.GaussianLinear(A=1, b=0, matrix_noise=2), 0.25)
@@ -65,7 +67,7 @@ def rho_d(problem: Any, step_size: Any = None, transform: Any = None) -> float:
 
 
 def rho_s(problem: Any, step_size: Any = None, transform: Any = None) -> float:
-    """Return ρ_s, which is at most ρ_d. `transform` is as for `rho_d`.
+    """Return ρ_s = λ_min(B + Bᵀ − α E[B_tᵀB_t]), in the terms of `rho_d`. It is at most ρ_d.
 
     >>> import tts_jax as tts
     >>> rho_s(tts.GaussianLinear(A=1, b=0, matrix_noise=2), 0.25)

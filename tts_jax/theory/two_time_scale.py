@@ -34,11 +34,11 @@ class TwoTimeScaleCovariance(NamedTuple):
 def two_time_scale_covariance(
     A: Any, noise_cov: Any = None, slow: int | None = None, *, beta_bar: float = 0
 ) -> TwoTimeScaleCovariance:
-    """Return Σ₁₁, Σ₁₂ and Σ₂₂, where the first `slow` coordinates are θ.
+    """Return the limiting covariances `slow`, `cross` and `fast` under two decaying step sizes.
 
-    `A` is the whole matrix and `noise_cov` is Γ. Or `A` is an i.i.d. linear problem, which gives
-    both, and for a gradient TD method `slow` too. `beta_bar` is 1/c for the slow step size c/k,
-    and 0 for one that decays more slowly.
+    The first `slow` coordinates are θ. `A` is the whole matrix and `noise_cov` is Γ. Or `A` is an
+    i.i.d. linear problem, which gives both, and for a gradient TD method `slow` too. `beta_bar` is
+    1/c for the slow step size c/k, and 0 for one that decays more slowly.
 
     >>> two_time_scale_covariance([[1, 1], [0, 2]], np.eye(2), slow=1).slow
     array([[0.625]])

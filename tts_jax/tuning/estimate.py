@@ -66,6 +66,7 @@ def estimate_step_size(
         safety: the share of the threshold to take.
         max_samples: the most samples to draw.
         initial: any θ, for its size, if the problem has no `optimum`.
+        seed: selects the draws.
 
     >>> import tts_jax as tts
     >>> problem = tts.GaussianLinear([[1, -10], [10, 1]], [-9, 11])  # stable below 2 / 101

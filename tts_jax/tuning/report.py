@@ -44,10 +44,12 @@ class Diagnosis:
 
     @property
     def alarms(self) -> list[str]:
+        """The checks by which the runs will not reach the solution."""
         return [name for name, check in self.checks.items() if check.status == ALARM]
 
     @property
     def warnings(self) -> list[str]:
+        """The checks by which they may not reach it, or not at the usual rate."""
         return [name for name, check in self.checks.items() if check.status == WARNING]
 
     @property
