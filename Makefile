@@ -6,7 +6,7 @@ VENV ?= .venv
 CUDA ?= cuda13
 BIN := $(VENV)/bin
 
-.PHONY: demo test notebooks lint bench gpu-check clean
+.PHONY: demo test notebooks reference lint bench gpu-check clean
 
 demo: $(VENV)/has-package
 	$(BIN)/python examples/demo.py figures
@@ -18,6 +18,9 @@ test: $(VENV)/has-test
 notebooks: $(VENV)/has-notebooks
 	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
 	TMPDIR=$$scratch $(BIN)/jupyter execute --timeout 600 notebooks/*.ipynb
+
+reference: $(VENV)/has-package
+	$(BIN)/python docs/make_reference.py
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 A block that opens with a comment of a file name alone is saved as that file. Otherwise `python`
 blocks share a namespace, `sh` blocks go to a shell, and `text` holds output or a formula.
+The `pycon` blocks of the API reference are the docstrings' examples, which pytest runs as doctests.
 """
 
 import os
@@ -15,8 +16,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[1]
-PAGES = [path.relative_to(ROOT).as_posix() for path in sorted(ROOT.glob("*.md"))]
-PAGES += [path.relative_to(ROOT).as_posix() for path in sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    path.relative_to(ROOT).as_posix()
+    for pattern in ("*.md", "docs/*.md", "notebooks/*.md")
+    for path in sorted(ROOT.glob(pattern))
+]
 
 # These would start the tests again, install packages or take minutes. CI runs them instead, and a
 # page may give one only while a script in .ci/ has a line that matches.
@@ -64,7 +68,7 @@ def run_blocks(text, page):
             exec(compile("\n" * line + block.content, page, "exec"), namespace)
         elif block.info == "sh":
             run_shell(block.content)
-        else:
+        elif (block.info, Path(page).name) != ("pycon", "reference.md"):
             raise ValueError(
                 f"{page}:{line}: fence this block as python, sh or text, or name its file"
             )
