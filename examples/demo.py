@@ -13,7 +13,7 @@ import numpy as np
 import tts_jax as tts
 
 
-def actor_critic(folder: Path) -> None:
+def actor_critic(folder: Path, ax: plt.Axes) -> None:
     print("LQR actor-critic: alpha = 2/(k + 1000), beta = 0.2/(k + 1000)^(2/3)", flush=True)
     sgd = tts.TwoTimeScaleSGD(
         tts.catalog.paper_lqr(critic="implicit"),
@@ -24,14 +24,13 @@ def actor_critic(folder: Path) -> None:
     print(result)
     print("rate of the gap:", result.rate("gap"))
 
-    result.plot("gap", slopes=-1)
-    result.plot("critic_error", slopes=[], ax=plt.gca())
-    plt.gca().set(ylabel="mean over 1,024 runs", title="LQR actor-critic")
-    plt.savefig(folder / "lqr.png", dpi=130)
+    result.plot("gap", slopes=-1, ax=ax)
+    result.plot("critic_error", slopes=[], ax=ax)
+    ax.set(ylabel="mean over 1,024 runs", title="LQR actor-critic")
     result.save(folder / "lqr.nc")
 
 
-def averaged_lsa(folder: Path) -> None:
+def averaged_lsa(folder: Path, ax: plt.Axes) -> None:
     print("\nAveraged linear SA: step size against matrix noise", flush=True)
 
     def build(step_size: float, noise: float) -> tts.LSA:
@@ -46,7 +45,8 @@ def averaged_lsa(folder: Path) -> None:
         rate = grid.sel(noise=noise, step_size=2.0**-8).rate("error")
         print(f"noise {noise:2}: best step size {best:.1e}; at 2^-8, {rate}")
 
-    grid.plot("error", kind="sensitivity").figure.savefig(folder / "lsa-sensitivity.png", dpi=130)
+    grid.sel(noise=[2, 6, 10], step_size=slice(2.0**-8)).plot("error", ax=ax)
+    ax.set_title("Averaged linear SA")
     grid.plot("error", kind="heatmap").figure.savefig(folder / "lsa-heatmap.png", dpi=130)
     some = grid.sel(noise=6, step_size=axes["step_size"][::2])
     some.plot("error", slopes=-1).figure.savefig(folder / "lsa-curves.png", dpi=130)
@@ -57,6 +57,8 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else "figures")
     folder.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore", tts.RateWarning)  # a printed rate shows its own notes
-    actor_critic(folder)
-    averaged_lsa(folder)
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
+    actor_critic(folder, left)
+    averaged_lsa(folder, right)
+    figure.savefig(folder / "demo.png", dpi=130)
     print(f"\nFigures and results are in {folder}/")
