@@ -13,6 +13,7 @@ import tts_jax
 HEAD = """# API reference
 
 <!-- `make reference` writes this page. Edit the docstrings, not the page. -->
+<!-- fmt:off -->
 
 `tts` is `tts_jax`. Each signature links to its source file, which for a problem, an algorithm or a
 piece of theory opens with the mathematics. An example runs with the names of that file, so put
