@@ -163,6 +163,11 @@ def test_an_oracle_of_the_wrong_shape_is_refused_by_name(H, message):
             tts.run(tts.TwoTimeScaleSGD(Wrong(), 0.1, 0.1, **options), steps=1, seeds=1)
 
 
+def test_an_optimiser_that_searches_along_a_line_is_refused():
+    with pytest.raises(TypeError, match=r"^optimizer needs more than a gradient.*optax\.adam"):
+        tts.run(tts.TwoTimeScaleSGD(Table(), 0.1, 0.1, optimizer=optax.lbfgs()), steps=1, seeds=1)
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from tts_jax.problems.sparse import is_sparse
+from tts_jax.problems.sparse import Sparse, is_sparse, moved
 
 
 class Averager(NamedTuple):
@@ -25,21 +25,29 @@ class Averager(NamedTuple):
     def start(cls, theta: PyTree) -> Self:
         return cls(jax.tree.map(jnp.zeros_like, theta), jnp.zeros(()))
 
-    def record(self, old: PyTree, new: PyTree, number: ArrayLike, direction: PyTree = None) -> Self:
-        """Count step `number`, from 1. Until then the mean is the last iterate.
+    def at_step(self, number: ArrayLike) -> Self:
+        """Count step `number`, from 1. Until then the mean is the last iterate."""
+        return self._replace(steps=jnp.maximum(jnp.asarray(number, float), 0))
 
-        If the step went along a `Sparse` direction, pass that too, for its index.
-        """
-        steps = jnp.maximum(jnp.asarray(number, float), 0)
+    def record(self, change: PyTree) -> Self:
+        """Take note of θ_n − θ_{n−1}."""
+        return self._replace(lag=moved(self.lag, self.steps, change))
 
-        def add(lag: Array, old: Array, new: Array, slope: Any) -> Array:
+    def move(self, theta: PyTree, size: ArrayLike, direction: PyTree) -> tuple[PyTree, Self]:
+        """Return θ + size · direction, and the averager that has recorded it."""
+
+        def change(old: Array, slope: Any) -> Any:
+            """Return the step as θ will round it."""
             if not is_sparse(slope):
-                return lag + steps * (new - old)
-            i = slope.index
-            return lag.at[i].set(lag[i] + steps * (new[i] - old[i]))
+                return (old + size * slope) - old
+            return Sparse(slope.index, change(old[slope.index], slope.values))
 
-        along = new if direction is None else direction
-        return type(self)(jax.tree.map(add, self.lag, old, new, along), steps)
+        # A table is written from what was read of it, so that XLA knows the order and copies none.
+        def following(old: Array, slope: Any, step: Any) -> Array:
+            return old + (step if is_sparse(slope) else size * slope)
+
+        steps = jax.tree.map(change, theta, direction)
+        return jax.tree.map(following, theta, direction, steps), self.record(steps)
 
     def mean(self, theta: PyTree) -> PyTree:
         """Return the mean, given the last iterate. States stacked along leading axes work too."""

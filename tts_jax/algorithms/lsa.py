@@ -76,8 +76,8 @@ class LSA(Algorithm):
         """Take step k with a given sample and step size."""
         theta, averager, _ = state
         direction = shaped_like(theta, self.problem.direction(theta, x), "direction", "theta")
-        new = theta + step_size * direction
-        return LSAState(new, averager.record(theta, new, k + 1 - self.burn_in, direction), x)
+        averager = averager.at_step(k + 1 - self.burn_in)
+        return LSAState(*averager.move(theta, step_size, direction), x)
 
     def measure(self, state: LSAState) -> dict[str, Array]:
         return self.measure_at(self.iterates(state))

@@ -6,7 +6,7 @@ The problem supplies H, G and P. With α_k much smaller than β_k, ω tracks the
 of G, at which the mean of H is a descent direction.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -109,42 +109,55 @@ class TwoTimeScaleSGD(Algorithm):
         """Move θ against H, then ω against G at the new θ, then draw the next sample."""
         theta, omega, x, averager, memory = state
         alpha, beta = step_size_at(self.alpha, k), step_size_at(self.beta, k)
-        if (moves := self._moves_theta(k)) is True:
-            theta, memory = self._step_theta(state, alpha)
-        else:
-            theta, memory = lax.cond(
-                moves,
-                lambda: self._step_theta(state, alpha),
-                lambda: (state.theta, state.optimizer),
-            )
         if averager is not None:
-            along = self.problem.gradient(*state[:3]) if self._descends_along_h() else None
-            number = k + 1 - (0 if self.warmup is None else self.warmup)
-            averager = averager.record(state.theta, theta, number, along)
-        omega = self._clipped("update_omega", self.problem.residual, omega, theta, omega, x, beta)
+            averager = averager.at_step(k + 1 - (0 if self.warmup is None else self.warmup))
+        resting = theta, averager, memory
+        move = functools.partial(self._step_theta, state._replace(averager=averager), alpha)
+        moves = self._moves_theta(k)
+        theta, averager, memory = (
+            move() if moves is True else lax.cond(moves, move, lambda: resting)
+        )
+        omega = self._step_omega(theta, omega, x, beta)
         x = shaped_like(x, self.problem.sample(key, x, theta), "sample", "the x from init")
         return TwoTimeScaleState(theta, omega, x, averager, memory)
 
     def _moves_theta(self, k: ArrayLike) -> Any:
         return self.warmup is None or jnp.greater_equal(k, self.warmup)
 
-    def _step_theta(self, state: TwoTimeScaleState, alpha: Array) -> tuple[PyTree, PyTree]:
-        """Return the new θ, and the optimiser's new state."""
-        theta, omega, x, _, memory = state
-        oracle = self.problem.gradient
-        if self.optimizer is None:
-            return self._clipped("update_theta", oracle, theta, theta, omega, x, alpha), None
-        gradient = shaped_like(theta, oracle(theta, omega, x), "gradient", "theta")
-        update, memory = self.optimizer.update(dense_like(theta, gradient), memory, theta)
-        return moved(theta, self._shortened(alpha, theta, update), update), memory
+    def _step_theta(self, state: TwoTimeScaleState, alpha: Array) -> tuple[PyTree, Any, PyTree]:
+        """Return the new θ, averager and state of the optimiser."""
+        theta, omega, x, averager, memory = state
+        if self._overrides("update_theta"):
+            new = self._clipped("theta", theta, self.problem.update_theta(theta, omega, x, alpha))
+            return new, averager and averager.record(jax.tree.map(jnp.subtract, new, theta)), None
+        direction = shaped_like(theta, self.problem.gradient(theta, omega, x), "gradient", "theta")
+        if self.optimizer is not None:
+            direction, memory = self._optimised(dense_like(theta, direction), memory, theta)
+        size = self._shortened(-alpha if self.optimizer is None else alpha, theta, direction)
+        if averager is None:
+            return moved(theta, size, direction), None, memory
+        return *averager.move(theta, size, direction), memory
 
-    def _clipped(self, method: str, oracle: Callable[..., Any], old: PyTree, *at: Any) -> PyTree:
-        """Call one of the problem's updates at (θ, ω, x, step size), and cut its step to `clip`."""
-        update, (*point, size) = getattr(self.problem, method), at
-        if self.clip is not None and not self._overrides(method):
-            direction = shaped_like(old, oracle(*point), oracle.__name__, method.split("_")[1])
-            return update(*point, self._shortened(size, old, direction))
-        new = shaped_like(old, update(*at), method, method.split("_")[1])
+    def _optimised(self, gradient: PyTree, memory: PyTree, theta: PyTree) -> tuple[PyTree, PyTree]:
+        try:
+            return self.optimizer.update(gradient, memory, theta)
+        except TypeError as error:
+            if "required keyword-only argument" not in str(error):
+                raise
+            raise TypeError(
+                f"optimizer needs more than a gradient ({error}), but a step has no values of the "
+                "objective, as for a line search; pass one such as optax.adam(1.0)"
+            ) from None
+
+    def _step_omega(self, theta: PyTree, omega: PyTree, x: PyTree, beta: Array) -> PyTree:
+        if self.clip is None or self._overrides("update_omega"):
+            return self._clipped("omega", omega, self.problem.update_omega(theta, omega, x, beta))
+        residual = shaped_like(omega, self.problem.residual(theta, omega, x), "residual", "omega")
+        return moved(omega, self._shortened(-beta, omega, residual), residual)
+
+    def _clipped(self, name: str, old: PyTree, new: PyTree) -> PyTree:
+        """Check what one of the problem's updates returned, and cut its step to `clip`."""
+        shaped_like(old, new, f"update_{name}", name)
         if self.clip is None:
             return new
         with jax.named_scope(FLOAT64_MARK):  # the change may be far smaller than either
@@ -160,9 +173,6 @@ class TwoTimeScaleSGD(Algorithm):
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self.problem), method) is not getattr(TwoTimeScaleProblem, method)
-
-    def _descends_along_h(self) -> bool:
-        return self.optimizer is None and not self._overrides("update_theta")
 
     def measure(self, state: TwoTimeScaleState) -> dict[str, Array]:
         last = self.problem.metrics(state.theta, state.omega)
