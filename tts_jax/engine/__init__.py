@@ -12,6 +12,7 @@ digits      which values of a step can do with float32
 single      a step with those values in float32
 backends    a jaxpr as a function of many runs: fused or scan
 scan        the scan back end
+threefry    `jax.random`'s primitives, in a form that XLA vectorises on a CPU
 unrolling   several steps in each pass of scan's loop, for accelerators
 trial       a short run that holds a GPU kernel against scan
 sharing     the parts of a state that settings have in common

@@ -1,6 +1,7 @@
 """What the engine reads from a jaxpr without running it."""
 
 import hashlib
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -27,6 +28,28 @@ def bodies(equation: Any) -> Iterator[Any]:
         for inner in parameter if isinstance(parameter, tuple) else [parameter]:
             if isinstance(inner, ClosedJaxpr | Jaxpr):
                 yield inner
+
+
+def with_equations(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Change each equation in a jaxpr, or in a parameter. What is unchanged keeps its identity."""
+    if type(value) is tuple:
+        parts = tuple(with_equations(x, change) for x in value)
+        return value if all(map(operator.is_, parts, value)) else parts
+    if not isinstance(value, ClosedJaxpr | Jaxpr):
+        return value
+
+    def changed(equation: Any) -> Any:
+        old = tuple(equation.params.values())
+        if (new := with_equations(old, change)) is not old:
+            equation = equation.replace(params=dict(zip(equation.params, new, strict=True)))
+        return change(equation)
+
+    result = list(map(changed, value.eqns))
+    if all(map(operator.is_, result, value.eqns)):
+        return value
+    if isinstance(value, ClosedJaxpr):
+        return ClosedJaxpr(value.jaxpr.replace(eqns=result), value.consts)
+    return value.replace(eqns=result)
 
 
 def equations(closed: Any) -> Iterator[Any]:

@@ -10,7 +10,8 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from tts_jax.engine.jaxprs import largest_factorisation
-from tts_jax.engine.tracing import Program
+from tts_jax.engine.threefry import vectorised
+from tts_jax.engine.tracing import Program, stage
 from tts_jax.engine.unrolling import unrolled
 from tts_jax.fusion import LanesLast, default_device
 
@@ -18,6 +19,8 @@ from tts_jax.fusion import LanesLast, default_device
 # and blocks one of them to wait. If all wait at once, it hangs for good. So batches stay under
 # this many n³, which allows for 32 n³ operations each; a single matrix is never spread.
 LAPACK_BATCH_WORK = 6250
+# XLA stops at 256 bits by default. A processor with narrower registers ignores this.
+XLA_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 class Vmapped:
@@ -37,10 +40,16 @@ class Vmapped:
             for axis in (1, 0):
                 function = _mapped(function, [x.shape[axis] > 1 for x in arrays], grid[axis], room)
                 room = max(room // grid[axis], 1)
-            return function(*(x.squeeze([i for i in (0, 1) if x.shape[i] == 1]) for x in arrays))
+            arrays = tuple(x.squeeze([i for i in (0, 1) if x.shape[i] == 1]) for x in arrays)
+            if on_cpu:
+                function = jaxpr_as_fun(vectorised(stage(function, *arrays).jaxpr))
+            return function(*arrays)
 
         self._function = jax.jit(
-            batched, static_argnums=(0, 1), donate_argnums=[i + 2 for i in donated]
+            batched,
+            static_argnums=(0, 1),
+            donate_argnums=[i + 2 for i in donated],
+            compiler_options=XLA_OPTIONS,
         )
 
     def bind(self, grid: tuple[int, int], *fixed: Any) -> Callable[..., Sequence[Any]]:

@@ -49,6 +49,12 @@ def stage(function: Callable[..., Any], *examples: Any) -> Any:
     return jax.jit(lambda *args: function(*args)).trace(*examples).lojax
 
 
+def as_call(equation: Any, function: Callable[..., Any]) -> Any:
+    """Return an equation that calls a function in place of another's primitive."""
+    (call,) = stage(jax.jit(function), *(x.aval for x in equation.invars)).jaxpr.eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
 def trace(function: Callable[..., Any], *examples: Any) -> Program:
     """Trace a function of pytrees of plain arrays. Call it inside `float64_scope`."""
     traced = trace_unrounded(lambda: stage(function, *examples))

@@ -7,13 +7,12 @@ back to the host. JAX unrolls only loops of known length.
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from tts_jax._precision import float64_scope
 from tts_jax.engine.jaxprs import equations
-from tts_jax.engine.tracing import stage
+from tts_jax.engine.tracing import as_call
 
 MOST_STEPS = 8
 # A long step gains little, and would be slow to compile several times over.
@@ -60,8 +59,7 @@ def _unroll(loop: JaxprEqn) -> JaxprEqn:
         carry = lax.while_loop(lambda c: running(c, count - 1), steps, [*operands[split + fixed :]])
         return lax.while_loop(running, step, carry)
 
-    (call,) = stage(jax.jit(both_loops), *(x.aval for x in loop.invars)).jaxpr.eqns
-    return call.replace(invars=loop.invars, outvars=loop.outvars)
+    return as_call(loop, both_loops)
 
 
 def _counts(condition: Any, split: int) -> bool:
