@@ -8,8 +8,10 @@ import collections
 import contextlib
 import functools
 import itertools
+import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -26,6 +28,10 @@ from tts_jax.fusion import STACK_BYTES
 
 T = TypeVar("T")
 
+# Without a bar: the wait for the first line of the log, and the longest between two.
+LOG_SECONDS = 2.0, 300.0
+
+_log = logging.getLogger("tts_jax")
 _stack_size_lock = threading.Lock()
 
 
@@ -116,12 +122,32 @@ def _large_stacks() -> Iterator[None]:
 def progress_bar(ledger: Ledger, progress: bool | None) -> Iterator[Callable[[], object]]:
     """By default a bar appears in a terminal or a notebook, once a study has taken a second."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    total = sum(block.job.study.steps * block.size for block in ledger.blocks)
     with tqdm(
-        total=sum(block.job.study.steps * block.size for block in ledger.blocks),
+        total=total,
         initial=ledger.samples(),
         unit=" samples",
         unit_scale=True,
         disable=not (watched if progress is None else progress),
         delay=1 if progress is None else 0,
     ) as bar:
-        yield lambda: bar.disable or bar.update(ledger.samples() - bar.n)
+        if not bar.disable:
+            yield lambda: bar.update(ledger.samples() - bar.n)
+        else:
+            yield (lambda: None) if progress is False else _progress_log(ledger, total)
+
+
+def _progress_log(ledger: Ledger, total: int) -> Callable[[], None]:
+    """Log the share that is done, at level INFO, whenever the time so far has doubled."""
+    first, began, due = ledger.samples(), time.monotonic(), LOG_SECONDS[0]
+    if first:
+        _log.info("resuming: the checkpoint holds %.1f%% of the study", 100 * first / total)
+
+    def show() -> None:
+        nonlocal due
+        if (elapsed := time.monotonic() - began) >= due and (done := ledger.samples()) > first:
+            left = tqdm.format_interval(elapsed * (total - done) / (done - first))
+            _log.info("%.1f%% done, about %s left", 100 * done / total, left)
+            due = elapsed + min(elapsed, LOG_SECONDS[1])
+
+    return show
