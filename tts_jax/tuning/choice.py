@@ -49,23 +49,14 @@ def tune(
     >>> bool(lsa.step_size < tts.theory.max_step_size(lsa))
     True
     """
-    check_instance("problem", problem, Problem, "tts.LQR(...)")
     steps, seed = (
         whole_number("steps", steps, 1, MAX_STEPS),
         whole_number("seed", seed, 0, MAX_SEED),
     )
     runs = whole_number("pilots", pilots, 0)
-    if _is_linear(problem):
-        if structure is not None or exponents is not None:
-            raise ValueError(
-                "structure and exponents are for two time scales, and this problem gets LSA's "
-                "constant step; leave them out"
-            )
+    if check_options(problem, structure, exponents, initial):
         return linear.choose(problem, steps, initial, metric, runs, seed)
-    if initial is not None:
-        raise ValueError("initial is for linear problems; this one takes its start from its init")
-    if (structure := structure or getattr(problem, "structure", None)) is not None:
-        one_of("structure", structure, EXPONENTS)
+    structure = structure or getattr(problem, "structure", None)
     exponents = None if exponents is None else _exponents(exponents)
 
     facts = survey(problem, structure, metric, seed)
@@ -78,6 +69,25 @@ def tune(
             HorizonWarning,
         )
     return tuner.algorithm(setting)
+
+
+def check_options(problem: Any, structure: Any, exponents: Any, initial: Any) -> bool:
+    """Refuse options that do not suit the problem, and tell whether it gets an `LSA`."""
+    check_instance("problem", problem, Problem, "tts.LQR(...)")
+    if _is_linear(problem):
+        if structure is not None or exponents is not None:
+            raise ValueError(
+                "structure and exponents are for two time scales, and this problem gets LSA's "
+                "constant step; leave them out"
+            )
+        return True
+    if initial is not None:
+        raise ValueError("initial is for linear problems; this one takes its start from its init")
+    if (structure := structure or getattr(problem, "structure", None)) is not None:
+        one_of("structure", structure, EXPONENTS)
+    if exponents is not None:
+        _exponents(exponents)
+    return False
 
 
 def _is_linear(problem: Problem) -> bool:
