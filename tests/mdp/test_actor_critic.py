@@ -14,7 +14,7 @@ from tests.mdp.models import TWO_STATE_LOGITS as LOGITS
 from tests.mdp.models import awkward, flat, mean_fields, two_state, z_scores
 from tests.problems import BACKENDS
 from tts_jax.engine.tracing import afresh
-from tts_jax.problems.mdp import dynamics
+from tts_jax.problems.mdp import dynamics, systems
 
 FEATURES = np.random.default_rng(0).normal(size=(10, 3))
 PROBLEMS = {
@@ -172,8 +172,8 @@ def test_the_solvers_for_large_mdps_agree_with_the_dense_ones(build, monkeypatch
     theta, omega = random_point(problem)
     expected = problem.metrics(theta, omega), problem.exact_gradient(theta)
     monkeypatch.setattr(dynamics, "DENSE_STATES", 10)
-    solved, solver = [], dynamics._iterative
-    monkeypatch.setattr(dynamics, "_iterative", lambda x: solved.append(x) or solver(x))
+    solved, solver = [], systems.iterative
+    monkeypatch.setattr(systems, "iterative", lambda x: solved.append(x) or solver(x))
     with afresh():
         slope = jax.jit(jax.grad(problem.objective))(theta)
         found, value = (problem.metrics(theta, omega), slope), problem.value(theta)

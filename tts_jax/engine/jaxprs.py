@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from tts_jax.engine.groups import to_plain
+from tts_jax.problems.lanes import LANES_MARK
 
 Digest = Callable[[Any], Hashable]
 
@@ -74,8 +75,10 @@ def largest_array(closed: Any) -> int:
 def largest_factorisation(closed: Any) -> int:
     """Return the order of the work in a jaxpr's largest call of LAPACK: n³, or 0 if it has none."""
     lapack = {primitive for name, primitive in vars(lax.linalg).items() if name.endswith("_p")}
-    operands = (x.aval for e in equations(closed) if e.primitive in lapack for x in e.invars)
-    return max((x.size * max(x.shape[-2:], default=1) for x in operands), default=0)
+    batched = [e for e in closed.eqns if LANES_MARK not in str(e.source_info.name_stack)]
+    operands = (x.aval for e in batched if e.primitive in lapack for x in e.invars)
+    inner = [largest_factorisation(body) for e in batched for body in bodies(e)]
+    return max([0, *inner, *(x.size * max(x.shape[-2:], default=1) for x in operands)])
 
 
 def _digest(array: Any) -> bytes:
@@ -118,4 +121,6 @@ def _parameters(equation: Any, digest: Digest) -> Hashable:
     if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
         # The derivative rules are new objects at each trace, and are never used.
         return fingerprint(equation.params["call_jaxpr"], digest)
+    if equation.primitive.name == "custom_vmap_call":  # its rule must compute the same
+        return fingerprint(equation.params["call"], digest)
     return fingerprint(sorted(equation.params.items()), digest)

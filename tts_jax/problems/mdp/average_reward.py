@@ -26,7 +26,7 @@ from tts_jax.problems import features as feature_tools
 from tts_jax.problems import markov
 from tts_jax.problems.mdp import planning
 from tts_jax.problems.mdp.actor_critic import ActorCritic, Step, mean_score
-from tts_jax.problems.mdp.dynamics import Dynamics
+from tts_jax.problems.mdp.dynamics import LongRun
 from tts_jax.problems.mdp.model import FiniteMDP
 from tts_jax.problems.mdp.network import Network
 from tts_jax.problems.rows import Rows
@@ -122,7 +122,7 @@ class AverageRewardMDP(ActorCritic):
         markov.check_not_absorbed("mdp, whatever the policy,", self._states, mdp.initial)
         means = means.within(self._states)
         gain, self._regret = planning.average_reward(means)
-        self._dynamics, self._optimal_value = Dynamics(means), np.array(gain)
+        self._dynamics, self._optimal_value = LongRun(means), np.array(gain)
         _warn_if_endings_do_not_count(means, self._regret)
         self._span = None
         if not self.features.is_identity:
@@ -242,9 +242,8 @@ class AverageRewardMDP(ActorCritic):
 
     def _steady(self, theta: PyTree) -> _Steady:
         policy = self.probabilities(theta)[self._states]
-        law, solve = self._dynamics.long_run(policy)
         reward = jnp.sum(policy * self._dynamics.reward, axis=1)
-        values = solve(reward - law @ reward)
+        values, law = self._dynamics.evaluate(policy, reward)
         return _Steady(policy, law, law @ reward, values - law @ values)
 
     def _gap(self, steady: _Steady) -> Array:

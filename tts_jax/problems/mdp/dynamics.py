@@ -1,144 +1,262 @@
-"""The linear systems of a policy, in JAX, so that they batch over runs and differentiate.
+"""The values and the visits of a policy, in JAX, so that they batch over runs and differentiate.
 
 A policy is an array over (state, action). Its matrix P leaves out the moves that end an episode.
+The graph of the MDP decides the method, once:
+
+    narrow cuts, or few states    `elimination`
+    otherwise                     `sweeps`, which suit a chain that mixes fast
+
+The general solvers of `systems` take the sizes in between, the policies on which sweeps give up,
+and all derivatives. No method starts from an earlier answer, so each depends on the policy alone.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import abc
+import math
+from typing import Any, ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array, lax
-from jax.scipy.linalg import lu_factor, lu_solve
-from jax.scipy.sparse.linalg import gmres
 from jax.typing import ArrayLike
 
+from tts_jax.problems.lanes import each_lane, on_lanes
 from tts_jax.problems.markov import DENSE_STATES
+from tts_jax.problems.mdp import systems
+from tts_jax.problems.mdp.elimination import Elimination
 from tts_jax.problems.mdp.planning import LEAK, Means
-from tts_jax.problems.rows import Rows
+from tts_jax.problems.mdp.products import Layers
+from tts_jax.problems.mdp.sweeps import Chain
 
-# Up to this many states, the stationary law comes from an elimination that never subtracts.
+# Up to this many states nothing is iterated, and the stationary law never comes from subtracting.
 ELIMINATED_STATES = 64
-MAX_RESTARTS = 1000
+MAX_OPERATIONS, MAX_SWEEPS = 2**22, 1000
+# Rough nanoseconds on a current core. They choose a method from shapes, alike on any machine.
+OPERATION, DENSE_ENTRY, SPARSE_ENTRY, PAIR = 0.8, 0.08, 0.5, 10
 
-Linear = Callable[[Array], Array]
+SPARSE_LANES = 8
 
-
-class Solver(NamedTuple):
-    solve: Linear
-    solve_transposed: Linear
+Answer = tuple[Array, Array]
 
 
 class Dynamics(eqx.Module):
     """An MDP's expectations. The moves are dense only where that is small or about as compact."""
 
-    moves: Rows
+    moves: np.ndarray | Layers
     reward: np.ndarray
     ending: np.ndarray
     initial: np.ndarray
+    _plan: Elimination | None
+    _products: tuple[Layers, Layers] | None  # P and its transpose, if sweeps keep them sparse
+    _passes: eqx.AbstractClassVar[int]  # the eliminations that an answer takes
 
-    def __init__(self, means: Means):
-        moves = means.moves
-        dense = np.prod(moves.shape) <= max(2**14, 4 * moves.nnz)
-        self.moves = Rows.read("transitions", moves.toarray() if dense else moves)
+    def __init__(self, means: Means, graph: Any):
+        """`graph` holds the moves to eliminate, with rows as in `means.moves`."""
         self.reward, self.ending, self.initial = means.reward, means.ending, means.initial
+        (states, actions), moves = means.reward.shape, means.moves.tocoo()
+        pairs, targets, chances = moves.row, moves.col, moves.data
+        dense = np.prod(moves.shape) <= max(2**10, 4 * moves.nnz)
+        if dense:
+            self.moves = moves.toarray().reshape(states, actions, states)
+        else:
+            self.moves = Layers(states * actions, pairs, targets, chances)
+        # Removing the states of a plane grid takes about 3√states operations for each move.
+        narrow = 8 * math.sqrt(states) * (moves.nnz + states)
+        budget = min(self._general_cost() / (self._passes * OPERATION), narrow, MAX_OPERATIONS)
+        self._plan, self._products = (
+            Elimination.plan(graph, np.arange(graph.shape[0]) // actions, budget),
+            None,
+        )
+        if self._sweeps and SPARSE_ENTRY * moves.nnz < DENSE_ENTRY * states**2:
+            ends = pairs // actions, targets
+            forward, backward = (Layers(states, *x, chances, pairs) for x in (ends, ends[::-1]))
+            self._products = forward, backward
 
     def ahead(self, values: Array) -> Array:
         """Return the mean value of the next state, over (state, action). An ending counts 0."""
-        return (self.moves @ values).reshape(self.reward.shape)
+        moves = self.moves if isinstance(self.moves, Layers) else jnp.asarray(self.moves)
+        return (moves @ values).reshape(self.reward.shape)
 
-    def discounted(self, policy: Array, discount: ArrayLike) -> Solver:
-        """Return the solver of I − γP."""
-        if len(policy) <= DENSE_STATES:
-            return _factorised(jnp.eye(len(policy)) - discount * self._matrix(policy))
-        return _iterative(lambda v: v - discount * jnp.sum(policy * self.ahead(v), axis=1))
+    def evaluate(self, policy: Array, reward: Array, discount: ArrayLike = 1.0) -> Answer:
+        """Return the value and the visits of each state, given its mean reward."""
+        # The weight of each action, and the chance that an ending or the discount stops the chain.
+        shares = jnp.multiply(discount, policy)
+        leaving = (1 - discount) + jnp.sum(shares * self.ending, axis=1)
+        if self._plan is None and not self._sweeps:
+            return self._solve(shares, leaving, reward)
+        return _quickly(self, shares, leaving, reward)
 
-    def long_run(self, policy: Array) -> tuple[Array, Linear]:
-        """Return the stationary law, and a solver of h − Ph + g = r, initial·h = 0, for h.
-
-        Episodes follow one another, and the states must be one closed class.
-        """
-        size = len(policy)
-        # The leak keeps the system regular when a saturated softmax splits the chain.
-        kept = 1 - LEAK / 10
-
-        def apply(unknowns: Array) -> Array:
-            h, gain = unknowns[:-1], unknowns[-1]
-            moved = kept * jnp.sum(policy * self.ahead(h), axis=1)
-            return jnp.append(h - moved + gain, self.initial @ h)
-
-        if size > DENSE_STATES:
-            solver = _iterative(apply)
+    def nanoseconds(self) -> float:
+        """Estimate the time of the metrics of one policy, if sweeps do not give up on it."""
+        dense = isinstance(self.moves, np.ndarray)
+        reading = DENSE_ENTRY * self.moves.size if dense else 0
+        if self._plan is not None:
+            solving = self._passes * OPERATION * self._plan.work
+        elif self._sweeps:
+            solving = reading + (100 if self._products else 30) * self._sweep_cost()
         else:
-            P, corner = self._matrix(policy), jnp.zeros((1, 1))
-            top = [jnp.eye(size) - kept * P, jnp.ones((size, 1))]
-            solver = _factorised(jnp.block([top, [jnp.asarray(self.initial)[None], corner]]))
-        if size <= ELIMINATED_STATES:
-            law = _eliminate(
-                P + jnp.sum(policy * self.ending, axis=1, keepdims=True) * self.initial
-            )
+            solving = self._general_cost()
+        return solving + reading + PAIR * self.reward.size
+
+    @abc.abstractmethod
+    def _solve(self, shares: Array, leaving: Array, reward: Array) -> Answer:
+        """Evaluate by a general solver."""
+
+    @abc.abstractmethod
+    def _eliminate(
+        self, plan: Elimination, shares: Array, leaving: Array, reward: Array
+    ) -> Answer: ...
+
+    @abc.abstractmethod
+    def _clock(self, leaving: Array) -> Array:
+        """Return the weights under which the visits sum to 1."""
+
+    @property
+    def _sweeps(self) -> bool:
+        return self._plan is None and len(self.reward) > ELIMINATED_STATES
+
+    def _general_cost(self) -> float:
+        states = len(self.reward)
+        return 2000 + 7 * states**2 + 0.007 * states**3
+
+    def _sweep_cost(self) -> float:
+        if self._products:
+            return 500 + SPARSE_ENTRY * len(self._products[0].values)
+        return 500 + DENSE_ENTRY * len(self.reward) ** 2
+
+    def _sweep(self, shares: Array, leaving: Array, reward: Array) -> Answer:
+        """The visits never wait for the values, so XLA drops those if no metric needs them."""
+        width, kind, policy = SPARSE_LANES if self._products else 1, type(self), (shares, leaving)
+
+        def rescued(failed: Array, *answer: Array) -> Any:
+            return on_lanes(kind._rescue, 1, self, failed, *policy, reward, *answer)
+
+        values, visits, slow, stuck = on_lanes(kind._sweep_lanes, width, self, *policy, reward)
+        values, visits = rescued(slow, values, visits)
+        return rescued(stuck, values)[0], visits
+
+    def _sweep_lanes(self, shares: Array, leaving: Array, reward: Array) -> tuple[Array, ...]:
+        limit = min(int(self._general_cost() / self._sweep_cost()), MAX_SWEEPS)
+        if self._products:
+            ahead, behind = (x.times(lax.collapse(shares, 0, 2)) for x in self._products)
         else:
-            law = jnp.maximum(solver.solve_transposed(jnp.zeros(size + 1).at[-1].set(1))[:-1], 0)
-        return law / law.sum(), lambda reward: solver.solve(jnp.append(reward, 0))[:-1]
+            P = each_lane(self._matrix, shares)
+            ahead, behind = lambda v: each_lane(jnp.dot, P, v), lambda x: each_lane(jnp.dot, x, P)
+        chain = Chain(
+            ahead, behind, leaving, self.initial[:, None], limit, 4 if self._products else 3
+        )
+        (law, slow), clock = chain.law(), self._clock(leaving)
+        visits = law / jnp.sum(clock * law, 0)
+        total = jnp.sum(visits * reward, 0)
+        values, stuck = chain.relative_values(jnp.where(slow, 0, reward - total * clock))
+        return values + total, visits, slow, stuck
+
+    def _rescue(self, failed: Array, *arrays: Array) -> Any:
+        def solve() -> Any:
+            solved = each_lane(self._solve, *arrays[:3])
+            return tuple(jnp.where(failed, *x) for x in zip(solved, arrays[3:], strict=False))
+
+        return lax.cond(failed.any(), solve, lambda: arrays[3:])
 
     def _matrix(self, policy: Array) -> Array:
         states, actions = policy.shape
-        if self.moves.is_dense:
-            return jnp.einsum("sa,sat->st", policy, self.moves.values.reshape(states, actions, -1))
+        if not isinstance(self.moves, Layers):
+            return jnp.einsum("sa,sat->st", policy, self.moves)
         pairs, columns, values = self.moves.entries()
         weighted = policy.ravel()[pairs] * values
         return jnp.zeros((states, states)).at[pairs // actions, columns].add(weighted)
 
 
-def _factorised(matrix: Array) -> Solver:
-    factors = lu_factor(matrix)
-    return Solver(lambda b: lu_solve(factors, b), lambda b: lu_solve(factors, b, trans=1))
+class Discounted(Dynamics):
+    """The values are (I − γP)⁻¹r, and the visits (I − γP)⁻ᵀ initial."""
+
+    _passes: ClassVar[int] = 1
+
+    def __init__(self, means: Means):
+        super().__init__(means, means.moves)
+
+    def _solve(self, shares: Array, leaving: Array, reward: Array) -> Answer:
+        if len(shares) <= DENSE_STATES:
+            solver = systems.factorised(jnp.eye(len(shares)) - self._matrix(shares))
+        else:
+            solver = systems.iterative(lambda v: v - jnp.sum(shares * self.ahead(v), axis=1))
+        return solver.solve(reward), solver.solve_transposed(jnp.asarray(self.initial))
+
+    def _eliminate(self, plan: Elimination, shares: Array, leaving: Array, reward: Array) -> Answer:
+        values, visits = plan.solve(shares.ravel(), leaving, reward, self.initial)
+        return values, visits
+
+    def _clock(self, leaving: Array) -> Array:
+        return leaving
 
 
-def _iterative(apply: Linear) -> Solver:
-    """Solve by GMRES. Where that does not converge the answer is NaN, never a wrong number."""
+class LongRun(Dynamics):
+    """The visits are the stationary law, and the values are relative ones, up to a constant.
 
-    def solve(operator: Linear, right: Array) -> Array:
-        eps = jnp.finfo(right.dtype).eps
+    Episodes follow one another, and the states must be one closed class.
+    """
 
-        def excess(x: Array) -> Array:
-            allowed = 100 * eps * (jnp.linalg.norm(x) + jnp.linalg.norm(right))
-            return jnp.linalg.norm(right - operator(x)) - allowed
+    _passes: ClassVar[int] = 2
+    # It keeps the values finite when a saturated softmax splits the chain.
+    _leak: ClassVar[float] = LEAK / 10
 
-        def restart(carry: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
-            x, _, count = carry
-            x = gmres(operator, right, x, tol=eps, maxiter=1, solve_method="incremental")[0]
-            return x, excess(x), count + 1
+    def __init__(self, means: Means):
+        graph = means.moves
+        if means.ending.any():  # add a state between episodes, as `Means.resetting_chain` does
+            blocks = [[graph, means.ending.reshape(-1, 1)], [means.initial[None], None]]
+            graph = scipy.sparse.block_array(blocks)
+        super().__init__(means, graph)
 
-        start = 0 * right, excess(0 * right), 0
-        x, left, _ = lax.while_loop(lambda c: (c[1] > 0) & (c[2] < MAX_RESTARTS), restart, start)
-        return jnp.where(left <= 0, x, jnp.nan)
+    def _solve(self, shares: Array, leaving: Array, reward: Array) -> Answer:
+        """Solve h − Ph + g = r and initial·h = 0. The law solves the transposed system."""
+        size, kept = len(shares), 1 - self._leak
 
-    def transposed(y: Array) -> Array:
-        return jax.linear_transpose(apply, y)(y)[0]
+        def apply(unknowns: Array) -> Array:
+            h, gain = unknowns[:-1], unknowns[-1]
+            moved = kept * jnp.sum(shares * self.ahead(h), axis=1)
+            return jnp.append(h - moved + gain, self.initial @ h)
 
-    return Solver(
-        lambda b: lax.custom_linear_solve(apply, b, solve, solve),
-        lambda b: lax.custom_linear_solve(transposed, b, solve, solve),
-    )
+        if size > DENSE_STATES:
+            solver = systems.iterative(apply)
+        else:
+            P, corner = self._matrix(shares), jnp.zeros((1, 1))
+            top = [jnp.eye(size) - kept * P, jnp.ones((size, 1))]
+            solver = systems.factorised(jnp.block([top, [jnp.asarray(self.initial)[None], corner]]))
+        if size <= ELIMINATED_STATES:
+            law = systems.eliminated(P + leaving[:, None] * self.initial)
+        else:
+            law = jnp.maximum(solver.solve_transposed(jnp.zeros(size + 1).at[-1].set(1))[:-1], 0)
+        law = law / law.sum()
+        return solver.solve(jnp.append(reward - law @ reward, 0))[:-1], law
+
+    def _eliminate(self, plan: Elimination, shares: Array, leaving: Array, reward: Array) -> Answer:
+        size, nodes = len(shares), plan.answers.shape[1]
+        shares, ones = jnp.append(shares.ravel(), jnp.ones(nodes - size)), jnp.ones(nodes)
+        # A chain that all but never leaves spends its visits as the stationary law does.
+        seldom = jnp.sqrt(jnp.finfo(ones.dtype).tiny)
+        visits = plan.solve(shares, seldom * ones, 0 * ones, ones)[1, :size]
+        law = visits / visits.sum()
+        # Values that were pinned at a rare state would be lost in a huge constant.
+        pin = jnp.arange(nodes) == law.argmax()
+        excess = jnp.pad(reward - law @ reward, (0, nodes - size))
+        return plan.solve(shares, self._leak + pin, excess, 0 * ones)[0, :size], law
+
+    def _clock(self, leaving: Array) -> Array:
+        return jnp.ones_like(leaving)
+
+    def _general_cost(self) -> float:
+        states = len(self.reward)
+        return super()._general_cost() + 0.3 * states**3 * (states <= ELIMINATED_STATES)
 
 
-def _eliminate(P: Array) -> Array:
-    """Return a multiple of the stationary law, as `markov._eliminate` does on the host."""
-    size, states = len(P), jnp.arange(len(P))
-    floor = jnp.sqrt(jnp.finfo(P.dtype).tiny)  # for a rate that has underflowed
+@eqx.filter_custom_jvp
+def _quickly(dynamics: Dynamics, shares: Array, leaving: Array, reward: Array) -> Answer:
+    if dynamics._plan is None:
+        return dynamics._sweep(shares, leaving, reward)
+    return dynamics._eliminate(dynamics._plan, shares, leaving, reward)
 
-    def remove(i: Array, P: Array) -> Array:
-        k = size - 1 - i
-        row = jnp.where(states < k, P[k], 0)
-        column = jnp.where(states < k, P[:, k], 0) / jnp.maximum(row.sum(), floor)
-        return jnp.where(states == k, column[:, None], P + jnp.outer(column, row))
 
-    def restore(k: Array, law: Array) -> Array:
-        law = jnp.where(states == k, law @ reduced[:, k], law)
-        return law / law.max()
-
-    reduced = lax.fori_loop(0, size - 1, remove, P)
-    return lax.fori_loop(1, size, restore, 1.0 * (states == 0))
+@_quickly.def_jvp
+def _slopes(primals: Any, tangents: Any) -> Any:
+    return eqx.filter_jvp(type(primals[0])._solve, primals, tangents)

@@ -29,7 +29,7 @@ from tts_jax._series import polynomial
 from tts_jax.problems import markov
 from tts_jax.problems.mdp import planning
 from tts_jax.problems.mdp.actor_critic import NEVER, ActorCritic, Step, mean_score
-from tts_jax.problems.mdp.dynamics import Dynamics
+from tts_jax.problems.mdp.dynamics import Discounted
 from tts_jax.problems.mdp.model import FiniteMDP
 from tts_jax.problems.sparse import Sparse
 
@@ -58,7 +58,8 @@ class RegularizedMDP(ActorCritic):
         self.temperature = magnitude("temperature", temperature, allow_zero=False)
         means = mdp.means()
         values, Q = planning.discounted(means, float(self.discount), float(self.temperature))
-        self._dynamics, self._optimal_value = Dynamics(means), np.array(mdp.initial @ values)
+        self._dynamics = Discounted(means)
+        self._optimal_value = np.array(mdp.initial @ values)
         self._optimal_logits = np.maximum(log_softmax(Q / self.temperature, axis=1), NEVER)
         chain = self.discount * means.chain(means.uniform_policy())
         self._reachable = markov.reachable(chain, mdp.initial)
@@ -153,9 +154,8 @@ class RegularizedMDP(ActorCritic):
         """Return V_θ, and the discounted number of visits to each state, d / (1 − γ)."""
         log_policy = self._log_policy(theta)
         policy = jnp.exp(log_policy)
-        solver = self._dynamics.discounted(policy, self.discount)
         reward = jnp.sum(policy * (self._dynamics.reward - self.temperature * log_policy), axis=1)
-        return solver.solve(reward), solver.solve_transposed(jnp.asarray(self._dynamics.initial))
+        return self._dynamics.evaluate(policy, reward, self.discount)
 
     def _mean_errors(self, theta: Array, values: Array) -> Array:
         reward = self._dynamics.reward - self.temperature * self._log_policy(theta)
