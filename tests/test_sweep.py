@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 
 import jax
@@ -7,7 +8,7 @@ import xarray as xr
 
 import tts_jax as tts
 from tests.problems import BACKENDS, CRITICS, Clock, paper_sgd, rotation_lsa
-from tts_jax.engine import blocks, workers
+from tts_jax.engine import blocks, groups, workers
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -77,7 +78,8 @@ def test_axes_of_any_values():
     np.testing.assert_allclose(grid.final["theta"][1], 0.5)
 
 
-def test_build_may_reuse_its_array():
+@pytest.mark.parametrize("size", [1, 300])
+def test_build_may_reuse_its_array(size):
     class Target(tts.LinearProblem):
         optimum: np.ndarray
 
@@ -90,14 +92,34 @@ def test_build_may_reuse_its_array():
         def direction(self, theta, x):
             return self.optimum - theta
 
-    buffer = np.zeros(1)
+    buffer = np.zeros(size)
+    for array in (buffer, np.broadcast_to(buffer, size)):  # the view is read-only, yet changes
 
-    def build(value):
-        buffer[:] = value
-        return tts.LSA(Target(buffer), 1)
+        def build(value, array=array):
+            buffer[-1] = value
+            return tts.LSA(Target(array), 1)
 
-    grid = tts.sweep(build, {"value": [1, 2, 2.5]}, steps=1, seeds=1)
-    assert grid.final["theta"].ravel().tolist() == [1, 2, 2.5]
+        grid = tts.sweep(build, {"value": [1, 2, 2.5]}, steps=1, seeds=1)
+        assert grid.final["theta"][:, 0, -1].tolist() == [1, 2, 2.5]
+
+
+def test_settings_read_and_store_a_large_problem_once(monkeypatch):
+    rng = np.random.default_rng(0)
+    problem, start = tts.LeastSquares(rng.random((4, 100)), np.ones(4)), rng.random(100)
+    settings = [groups.flatten(tts.LSA(problem, 0.0, initial=start), None)]
+    settings.append(groups.flatten(tts.LSA(problem, 0.1, initial=start), settings[-1]))
+    with monkeypatch.context() as patch:
+        patch.delattr(hashlib, "sha256")
+        patch.delattr(np.linalg, "lstsq")
+        settings.append(groups.flatten(tts.LSA(problem, 0.2, initial=start), settings[-1]))
+        jax.tree.unflatten(*settings[-1]).check(np.arange(2))
+    (group,) = groups.group_settings(settings, range(3), floats=True)
+    assert [x.tolist() for x in group.arrays if len(x) > 1] == [[0, 0.1, 0.2]]
+
+    problem.X.values.base.setflags(write=True)
+    problem.X.values.base[-1, -1] = 2
+    with pytest.raises(ValueError, match="changed after it was built"):
+        problem.check()
 
 
 def test_a_bad_setting_is_named():

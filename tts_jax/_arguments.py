@@ -11,11 +11,15 @@ import scipy.sparse
 
 
 def is_traced(tree: Any) -> bool:
+    if isinstance(tree, float | int | np.ndarray):  # a sweep asks this of each setting's numbers
+        return False
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def real_array(name: str, value: Any, allow_minus_inf: bool = False) -> np.ndarray:
     """Return a float64 copy of an array of finite real numbers."""
+    if isinstance(value, float | int) and abs(value) < 2**63:
+        return np.array(value, np.float64)
     if is_traced(value):
         raise TypeError(
             f"{name} is traced by jit, vmap or grad, but needs concrete numbers; "
@@ -104,7 +108,7 @@ def magnitude(name: str, value: Any, *, allow_zero: bool = True) -> np.ndarray:
         raise ValueError(
             f"{name} has shape {number.shape}; it must be one number (tts.sweep tries several)"
         )
-    if number < 0 or (number == 0 and not allow_zero):
+    if (size := number.item()) < 0 or (size == 0 and not allow_zero):
         raise ValueError(f"{name} is {number:g}; it must be positive{' or zero' * allow_zero}")
     return number
 

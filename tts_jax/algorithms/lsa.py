@@ -56,8 +56,9 @@ class LSA(Algorithm):
         initial = problem.default_start() if initial is None else initial
         self.initial = _initial(initial, getattr(problem, "optimum", None))
         # Where the solutions form a flat, errors are measured from the one that the start leads to.
-        choose = None if is_traced(self.initial) else getattr(problem, "started_at", None)
-        self.problem = choose(self.initial) if choose and np.any(self.initial) else problem
+        moved = not is_traced(self.initial) and np.count_nonzero(self.initial)
+        choose = getattr(problem, "started_at", None) if moved else None
+        self.problem = choose(self.initial) if choose else problem
         self.burn_in = step_count("burn_in", burn_in)
 
     def init(self, key: Array) -> LSAState:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from tts_jax._arguments import is_traced
+from tts_jax._contents import SHORT, digest, freeze, is_frozen
 from tts_jax._precision import is_key, private_copy
 from tts_jax.algorithms.base import Algorithm
 
@@ -71,10 +72,10 @@ def flatten(algorithm: Algorithm, previous: Setting | None) -> Setting:
     earlier = dict(enumerate(previous.leaves if previous else []))
     for i, leaf in enumerate(leaves):
         if _is_array(leaf):
-            leaves[i] = private_copy(leaf)
-            if _identical(leaves[i], earlier.get(i)):
+            if _identical(leaf, earlier.get(i)):
                 leaves[i] = earlier[i]
                 continue
+            leaves[i] = leaf if is_key(leaf) else freeze(private_copy(leaf))
         if eqx.is_inexact_array_like(leaf) and np.isnan(leaves[i]).any():
             path = jax.tree_util.keystr(jax.tree.leaves_with_path(algorithm)[i][0])
             raise ValueError(f"algorithm{path} holds NaN; it must hold numbers")
@@ -109,15 +110,26 @@ def group_settings(
 
 
 def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSU"
     return eqx.is_array(leaf) and (is_key(leaf) or leaf.dtype.kind not in "OSU")
 
 
-def _identical(x: Any, y: Any) -> bool:
-    if not (isinstance(x, np.ndarray) and isinstance(y, np.ndarray)):
+def _identical(x: Any, copy: Any) -> bool:
+    """Tell whether `copy` is what `private_copy` would make of an array."""
+    if not isinstance(copy, np.ndarray) or x.shape != copy.shape:
         return False
-    return x is y or (x.shape == y.shape and x.dtype == y.dtype and x.tobytes() == y.tobytes())
+    if x.dtype != copy.dtype and (is_key(x) or not x.dtype.kind == copy.dtype.kind == "f"):
+        return False
+    if x.size <= SHORT:
+        return np.asarray(x, copy.dtype).tobytes() == copy.tobytes()
+    if is_frozen(x):
+        return digest(x) == digest(copy)
+    bits = np.dtype(f"u{min(copy.itemsize, 8)}")  # so that -0.0 is not 0.0
+    return np.array_equal(np.ascontiguousarray(x, copy.dtype).view(bits), copy.view(bits))
 
 
 def _stack(leaves: list[Any]) -> np.ndarray:
     arrays = [x if isinstance(x, np.ndarray) else np.asarray(to_plain(x)) for x in leaves]
-    return arrays[0][None] if all(_identical(x, arrays[0]) for x in arrays) else np.stack(arrays)
+    agree = all(x is arrays[0] or _identical(x, arrays[0]) for x in arrays)
+    return arrays[0][None] if agree else np.stack(arrays)

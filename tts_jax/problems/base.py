@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from tts_jax._arguments import is_traced
+from tts_jax._contents import digest, freeze
 from tts_jax.problems.sparse import is_sparse, moved
 
 
@@ -40,11 +41,11 @@ class Sealed(eqx.Module):
     def _seal(self) -> None:
         for value in jax.tree.leaves(list(vars(self).values())):
             if isinstance(value, np.ndarray):
-                value.setflags(write=False)
-        self._checksum = self._sum_inputs()
+                freeze(value)
+        self._checksum = _sum_inputs(self)
 
     def check(self) -> None:
-        if self._checksum != self._sum_inputs():
+        if self._checksum != _sum_inputs(self):
             name = type(self).__name__
             raise ValueError(
                 f"this {name} was changed after it was built, as by eqx.tree_at, so its exact "
@@ -55,11 +56,10 @@ class Sealed(eqx.Module):
         """Tell whether a built-in field was solved for, so that other machines may round it."""
         return not field.repr or field.name == "optimum"
 
-    def _sum_inputs(self) -> np.ndarray:
-        checksum = 0
-        for leaf in jax.tree.leaves([getattr(self, name) for name in self._inputs]):
-            checksum = zlib.crc32(np.ascontiguousarray(leaf, np.float64).data, checksum)
-        return np.array(checksum)
+
+def _sum_inputs(problem: Sealed) -> np.ndarray:
+    leaves = jax.tree.leaves([getattr(problem, name) for name in problem._inputs])
+    return np.array(zlib.crc32(b"".join(map(digest, leaves))))
 
 
 class TwoTimeScaleProblem(Problem):

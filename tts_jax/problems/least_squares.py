@@ -22,6 +22,7 @@ from jax import Array
 from scipy.sparse.linalg import lsmr
 
 from tts_jax._arguments import shaped
+from tts_jax._contents import digest
 from tts_jax.problems.base import LinearProblem, Sealed
 from tts_jax.problems.frames import check_aligned, numbers
 from tts_jax.problems.rows import Rows
@@ -31,6 +32,9 @@ DENSE_ENTRIES = 2**21
 MAX_ITERATIONS = 20_000
 # Up to this many columns, the gap of tall data is measured on a triangular factor of X.
 MAX_FACTOR_SIZE = 512
+
+# Each setting of a sweep over step sizes asks `started_at` for the same solve.
+_last_unseen: dict[tuple[Any, ...], np.ndarray] = {}
 
 
 class LeastSquares(Sealed, LinearProblem):
@@ -77,9 +81,13 @@ class LeastSquares(Sealed, LinearProblem):
     def started_at(self, initial: np.ndarray) -> Self:
         """Return the problem whose `optimum` is the minimiser nearest to `initial`."""
         # θ* moves along the flat by the part of the offset that X cannot see.
-        offset, matrix = initial - self.optimum, self.X.matrix()
-        matrix = matrix if self._factor is None else self._factor
-        unseen = offset - _least_norm_solution(matrix, matrix @ offset, len(self.y))
+        offset = initial - self.optimum
+        key = self.X.shape, digest(offset), *map(digest, jax.tree.leaves(self.X))
+        if (unseen := _last_unseen.get(key)) is None:
+            matrix = self.X.matrix() if self._factor is None else self._factor
+            unseen = offset - _least_norm_solution(matrix, matrix @ offset, len(self.y))
+            _last_unseen.clear()
+            _last_unseen[key] = unseen
         if np.linalg.norm(unseen) <= 1e-7 * np.linalg.norm(offset):
             return self
         return eqx.tree_at(lambda problem: problem.optimum, self, self.optimum + unseen)

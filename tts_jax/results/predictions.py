@@ -4,7 +4,6 @@ Answers are columns with a row for each setting of the flattened grid, and NaN w
 none. The columns are all that a file keeps; the algorithms are needed only to fill them.
 """
 
-import hashlib
 import math
 import pickle
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 import xarray as xr
 
 from tts_jax import theory
+from tts_jax._contents import digest
 from tts_jax.algorithms.base import Algorithm
 from tts_jax.algorithms.batch_means import BatchMeans
 from tts_jax.algorithms.halving import HalvingLSA
@@ -175,19 +175,16 @@ class Predictions:
             self.columns[name][rows] = value
 
     def _by_problem(self, rows: Iterable[int]) -> list[list[int]]:
-        """Group the settings that share a threshold. Most of their arrays are the same objects."""
-        digests: dict[int, Hashable] = {}
+        """Group the settings that share a threshold."""
 
-        def digest(leaf: Any) -> Hashable:
-            if isinstance(leaf, np.ndarray) and id(leaf) not in digests:
-                digests[id(leaf)] = leaf.shape, hashlib.sha256(leaf.tobytes()).digest()
-            return digests.get(id(leaf), id(leaf))
+        def kind(leaf: Any) -> Hashable:
+            return (leaf.shape, digest(leaf)) if isinstance(leaf, np.ndarray) else id(leaf)
 
         groups: dict[Hashable, list[int]] = {}
         for row in rows:
             lsa = _lsa(self.algorithms[row])
             leaves, treedef = jax.tree.flatten((lsa.problem, lsa.initial))
-            key = type(_recursion(self.algorithms[row])), treedef, *map(digest, leaves)
+            key = type(_recursion(self.algorithms[row])), treedef, *map(kind, leaves)
             groups.setdefault(key, []).append(row)
         return list(groups.values())
 
