@@ -11,12 +11,7 @@ from tests.gpu import run_on_gpu
 from tests.linear_problems import AS, BS, samples_of, sticky, three_states
 from tests.problems import BACKENDS
 
-ROTATION = np.array([[1.0, -10], [10, 1]])
-
-
-def rotation(noise, shift=0.0):
-    """The paper's problem, with E MᵀM = noise² I. It is stable below 2 / (101 + noise²)."""
-    return tts.GaussianLinear(ROTATION, ROTATION @ np.full(2, 1 + shift), noise / np.sqrt(2))
+rotation = tts.catalog.noisy_rotation  # stable below 2 / (101 + noise²)
 
 
 def test_it_ends_stable_and_near_the_threshold_on_the_papers_problem():
@@ -181,7 +176,7 @@ def test_the_algorithms_work_in_a_users_own_loop(build):
         ({"max_step_size": tts.PowerLaw(1, 1)}, TypeError, "max_step_size is a schedule"),
         ({"test": "norms"}, ValueError, "test: 'norms' is unknown"),
         ({"restart": "no"}, TypeError, "restart is 'no'"),
-        ({"problem": ROTATION}, TypeError, "problem is ndarray"),
+        ({"problem": np.eye(2)}, TypeError, "problem is ndarray"),
     ],
 )
 def test_bad_arguments_are_named(options, error, message):

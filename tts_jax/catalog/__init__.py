@@ -1,7 +1,13 @@
 """Problems from the literature. Random ones depend on their `seed` alone."""
 
 from tts_jax.catalog.control import paper_lqr, random_lqr
-from tts_jax.catalog.counterexamples import flat_curvature, sign_flip, slow_axis, slow_rotation
+from tts_jax.catalog.counterexamples import (
+    flat_curvature,
+    noisy_rotation,
+    sign_flip,
+    slow_axis,
+    slow_rotation,
+)
 from tts_jax.catalog.mdps import forest, garnet
 from tts_jax.catalog.prediction import baird, boyan, random_walk
 from tts_jax.catalog.rates import non_convex, polyak_lojasiewicz, sharp, strongly_convex
@@ -12,6 +18,7 @@ __all__ = [
     "flat_curvature",
     "forest",
     "garnet",
+    "noisy_rotation",
     "non_convex",
     "paper_lqr",
     "polyak_lojasiewicz",

@@ -1,11 +1,12 @@
 """The linear problems with which Lakshminarayanan and Szepesvári mark the limits of averaging.
 
-Each has θ* = 0, so give `LSA` an `initial`. `tts.theory.admissibility` judges families of them.
+All but `noisy_rotation` have θ* = 0, so give `LSA` an `initial`. `tts.theory.admissibility` judges
+families of them.
 """
 
 import numpy as np
 
-from tts_jax._arguments import magnitude
+from tts_jax._arguments import magnitude, shaped
 from tts_jax.problems.finite_linear import FiniteLinear
 from tts_jax.problems.gaussian_linear import GaussianLinear
 
@@ -49,6 +50,19 @@ def slow_axis(slow: float = 1, fast: float = 2, noise: float = 1) -> FiniteLinea
         raise ValueError(f"slow is {slow:g}; it must be at most fast, which is {fast:g}")
     kick = float(magnitude("noise", noise))
     return FiniteLinear(2 * [np.diag([slow, fast])], [[kick, 0], [-kick, 0]])
+
+
+def noisy_rotation(noise: float = 0, shift: float = 0) -> GaussianLinear:
+    """Return the problem of their tuner's experiment: A = [[1, −10], [10, 1]], θ* = (1, 1) + shift.
+
+    The paper names no law for the noise M_t = A_t − A. Here it is normal, with E MᵀM = noise² I, so
+    the step sizes that are stable in mean square are those below 2 / (101 + noise²).
+
+    >>> noisy_rotation(5).optimum.round(12)
+    array([1., 1.])
+    """
+    A, optimum = np.array([[1.0, -10], [10, 1]]), 1 + shaped("shift", shift, (), "one number")
+    return GaussianLinear(A, A @ np.full(2, optimum), magnitude("noise", noise) / np.sqrt(2))
 
 
 def _positive(name: str, value: float) -> float:
