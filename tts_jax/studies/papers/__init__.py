@@ -21,7 +21,14 @@ from tts_jax.studies.papers.claims import Claim
 __all__ = ["NAMES", "Claim", "reproduce"]
 
 NAMES = {
+    "nested-loop": "Zeng et al., Figure 1: the online actor-critic against a nested loop",
+    "rates": "Zeng et al., Table 1: the three rates, as upper bounds",
     "sharp": "Zeng et al., Theorem 1: a problem that attains k^(-2/3)",
+    "applications": "Zeng et al., section 3: three actor-critics, and gradient TD",
+    "bounds": "Lakshminarayanan and Szepesvári, Theorems 1 and 2: the 1/t and 1/t² terms",
+    "diminishing": "Lakshminarayanan and Szepesvári: constant against diminishing step sizes",
+    "td": "Lakshminarayanan and Szepesvári, Table 1: TD(0), GTD and GTD2 with averaging",
+    "tuner": "Lakshminarayanan and Szepesvári, Figure 1: the tuner that halves its step size",
 }
 
 

@@ -8,6 +8,7 @@ Otherwise the run cannot tell, and the claim is undecided.
 
 import dataclasses
 import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -100,6 +101,10 @@ def rate_is(source: str, statement: str, found: Measurement, exponent: float) ->
 
 def rate_is_at_most(source: str, statement: str, found: Measurement, exponent: float) -> Claim:
     return claim(source, statement, "slope", found, most=exponent + TOLERANCE)
+
+
+def power(symbol: str, exponent: float) -> str:
+    return f"{symbol}^({Fraction(exponent).limit_denominator(10)})"
 
 
 def exact(value: float, remark: str = "") -> Measurement:

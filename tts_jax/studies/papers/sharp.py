@@ -26,11 +26,11 @@ def asymptote(b: float, steps: xr.DataArray) -> xr.DataArray:
 
 
 def run(figure: Figure, quick: bool) -> list[claims.Claim]:
-    steps, seeds = (10**5, 512) if quick else (10**6, 4096)
+    steps, seeds = (10**5, 512) if quick else (10**6, 2048)
     grid = tts.sweep(build, {"b": EXPONENTS}, steps=steps, seeds=seeds, metrics="error")
 
     error = r"$\mathrm{E}\,\theta_k^2$"
-    curves, scaled = axes = figures.panels(
+    curves, scaled = figures.panels(
         figure,
         (r"The error follows $\beta_k$", "step $k$", error),
         ("Relative to the asymptote", "step $k$", f"{error} / asymptote"),
@@ -43,7 +43,7 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
         figures.curve(scaled, band / limit, None, figures.series(i))
     scaled.axhline(1, label="asymptote", **figures.THEORY)
     scaled.set_yscale("linear")
-    figures.legend(figure, axes, 4)
+    figures.finish(figure, 4)
 
     paper, faster = (claims.slope(grid.sel(b=name), "error") for name in ("2/3", "5/6"))
     return [
