@@ -50,7 +50,8 @@ def cases() -> dict[str, Case]:
 
 def printed(sgd: tts.TwoTimeScaleSGD) -> tts.TwoTimeScaleSGD:
     lqr: Any = sgd.problem
-    problem = PrintedLQR(lqr.A, lqr.B, lqr.Q, lqr.R, critic=lqr.critic)
+    # Equinox keeps LQR's constructor, where mypy expects a dataclass's.
+    problem = PrintedLQR(lqr.A, lqr.B, lqr.Q, lqr.R, critic=lqr.critic)  # type: ignore[call-arg]
     return tts.TwoTimeScaleSGD(problem, sgd.alpha, sgd.beta)
 
 

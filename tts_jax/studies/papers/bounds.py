@@ -5,6 +5,8 @@ tested twice: with the constants of the authors' first draft source, and with th
 one, which `tts.theory` has.
 """
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
@@ -21,11 +23,11 @@ NOISE, STEP_SIZE = 0.5, 0.1
 def settings() -> dict[str, tts.LSA]:
     return {
         "Additive noise": tts.LSA(tts.catalog.slow_axis(noise=NOISE), STEP_SIZE, initial=[1, 0]),
-        "Multiplicative noise": tts.LSA(tts.catalog.noisy_rotation(5), 0.008),
+        "Multiplicative noise": tts.LSA(tts.catalog.noisy_rotation(8), 0.006),
     }
 
 
-def first_draft(lsa: tts.LSA, noise: float, t: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
+def first_draft(lsa: Any, noise: float, t: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
     """Return the first draft's upper and lower bounds, for σ_A = 0, U = I and ‖θ₀ − θ*‖ = 1."""
     mean, square = (lsa.step_size * rho(lsa) for rho in (theory.rho_d, theory.rho_s))
     variance = (lsa.step_size * noise) ** 2

@@ -77,8 +77,8 @@ class Claim:
 
     @property
     def measured(self) -> str:
-        interval = f" [{self.low:.3g}, {self.high:.3g}]" * (self.low < self.high)
-        return f"{self.value:.3g}{interval}" + f"; {self.remark}" * bool(self.remark)
+        interval = f" [{self.low:#.4g}, {self.high:#.4g}]" * (self.low < self.high)
+        return f"{self.value:#.4g}{interval}" + f"; {self.remark}" * bool(self.remark)
 
 
 def claim(
@@ -120,7 +120,7 @@ def slope(result: tts.Result, metric: str, log_power: float = 0) -> Measurement:
     if len(doubts) < len(rate.notes):
         before = result.rate(metric, (first / 10, first), log_power).slope
         drift = abs(rate.slope - before)
-        remarks.append(f"still moving, from {before:.3g} a decade earlier")
+        remarks.append(f"still moving, from {before:.2f} a decade earlier")
     return Measurement(rate.slope, rate.low, rate.high, "; ".join(remarks), drift, not doubts)
 
 

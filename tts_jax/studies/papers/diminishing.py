@@ -17,11 +17,11 @@ STEP_SIZES = [0.05, 0.1, 0.2, 0.5, 1.0]
 
 
 def problem() -> tts.GaussianLinear:
-    return tts.GaussianLinear(np.diag([MU, 1]), [MU, 1], matrix_noise=0.1, vector_noise=0.5)
+    return tts.GaussianLinear(np.diag([MU, 1]), np.array([MU, 1]), matrix_noise=0.1, vector_noise=2)
 
 
 def run(figure: Figure, quick: bool) -> list[claims.Claim]:
-    steps, seeds = (10**5, 1024) if quick else (5 * 10**5, 4096)
+    steps, seeds = 10**5, 1024 if quick else 8192
     linear = problem()
     falling = tts.sweep(
         lambda product: tts.LSA(linear, tts.PowerLaw(product / MU, 1, product / MU)),

@@ -82,7 +82,8 @@ def curve(ax: Axes, band: xr.Dataset, label: str | None, style: dict[str, Any]) 
     # Markers are staggered, so that curves which coincide can both be seen.
     every = max(count // 6, 1)
     first = MARKERS.find(style.get("marker") or "o") * every // 3 % every
-    ax.plot(x, band["mean"], label=label, **{"markevery": (first, every)} | style)
+    style = {"markevery": (first, every), **style}
+    ax.plot(x, band["mean"], label=label, **style)
     ax.fill_between(x, band["low"], band["high"], color=style["color"], alpha=0.25, lw=0)
 
 
@@ -111,7 +112,7 @@ def guide(
 
 def finish(figure: Figure, columns: int) -> None:
     """Label log scales at powers of ten alone, two or more of them, and add the legend."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for ax in figure.axes:
         handles, labels = ax.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))

@@ -20,8 +20,9 @@ SAMPLES, FLAT_FROM = 2000, 500
 CRITIC_STEPS = {"online": 1, "nested loop": 10}
 # One draw of a random stabilising gain.
 INITIAL_GAIN = [[0.12, 0.31, -0.04], [0.41, -0.2, 0.11]]
+# With these the paper's picture appears, its flat stretch included.
 SHARED = {"alpha": 1, "first_beta": 3e-3, "offset": 1000}
-GRID = {
+GRID: dict[str, Any] = {
     "alpha": 10 ** (np.arange(-2, 8) / 3),
     "first_beta": 10 ** (np.arange(-12, -5) / 3),
     "offset": [30, 100, 300, 1000, 3000],
@@ -32,11 +33,11 @@ GAP = r"$\mathrm{E}\,[J(K_k) - J^*]$"
 
 
 def build(
-    problem: tts.LQR, method: int, alpha: float, first_beta: float, offset: float
+    problem: tts.LQR, critic_steps: int, alpha: float, first_beta: float, offset: float
 ) -> tts.NestedLoop:
     """With one critic step, this is `TwoTimeScaleSGD`."""
     beta = tts.PowerLaw(first_beta * offset ** (2 / 3), 2 / 3, offset)
-    return tts.NestedLoop(problem, tts.PowerLaw(alpha, 1, offset), beta, critic_steps=method)
+    return tts.NestedLoop(problem, tts.PowerLaw(alpha, 1, offset), beta, critic_steps)
 
 
 def envelope(step: Any) -> Any:
@@ -51,8 +52,8 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     problem = tts.catalog.paper_lqr(initial_gain=INITIAL_GAIN, critic="implicit")
     make = functools.partial(build, problem)
     sweep = functools.partial(tts.sweep, steps=SAMPLES, metrics="gap")
-    search = sweep(make, {"method": CRITIC_STEPS, **GRID}, seeds=pilots, record=[SAMPLES])
-    best = {name: search.sel(method=name).best() for name in CRITIC_STEPS}
+    search = sweep(make, {"critic_steps": CRITIC_STEPS, **GRID}, seeds=pilots, record=[SAMPLES])
+    best = {name: search.sel(critic_steps=name).best() for name in CRITIC_STEPS}
 
     def scored(method: str, schedules: str) -> tts.NestedLoop:
         return make(CRITIC_STEPS[method], **(best[method] if schedules == "tuned" else SHARED))
@@ -102,7 +103,7 @@ def _draw(figure: Figure, search: tts.Result, scores: tts.Result, long: tts.Resu
             ax.set_xscale("linear")
             band = scores.sel(method=name, schedules=schedules).band(survivors=True)
             figures.curve(ax, band, name, figures.series(i))
-        band = search.sel(method=name).band().isel(step=0)
+        band = search.sel(critic_steps=name).band().isel(step=0)
         least: Any = band["mean"].argmin(["first_beta", "offset"])
         figures.curve(sensitivity, band.isel(least), None, figures.series(i))
     band = long.band(survivors=True)

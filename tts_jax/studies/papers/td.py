@@ -25,7 +25,7 @@ class Case(NamedTuple):
 
 CASES = {
     "TD(0)": Case("td", 0.5, "iid", 10**5),
-    "GTD": Case("gtd", 0.6, "iid", 3 * 10**6),
+    "GTD": Case("gtd", 0.6, "iid", 10**6),
     "GTD2": Case("gtd2", 0.6, "iid", 10**6),
     "TD(0) on a trajectory": Case("td", 0.5, "markov", 10**5),
 }

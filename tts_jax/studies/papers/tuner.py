@@ -85,8 +85,8 @@ def _draw(figure: Figure, data: xr.Dataset, limits: xr.DataArray) -> None:
         style = figures.series((1, 0, 3)[i])
         figures.curve(path, step_sizes.sel(tuner=tuner, noise=10), tuner, style)
         for noise in NOISES * (tuner != "as printed"):
-            end = step_sizes.sel(tuner=tuner, noise=noise, step=STEPS).to_dataarray()
-            figures.point(ends, noise + 0.5 * (i - 1.5), *end.values.tolist(), style=style)
+            median, low, high = spread["step_size"].sel(tuner=tuner, noise=noise, step=STEPS).values
+            figures.point(ends, noise + 0.5 * (i - 1.5), median, low, high, style)
     path.axhline(limits.sel(noise=10).item(), label="threshold", **figures.THEORY)
     ends.plot(NOISES, limits, **figures.THEORY)
     ends.set_xticks(NOISES)
