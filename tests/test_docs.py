@@ -5,12 +5,15 @@ blocks share a namespace, `sh` blocks go to a shell, and `text` holds output or 
 The `pycon` blocks of the API reference are the docstrings' examples, which pytest runs as doctests.
 """
 
+import functools
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from markdown_it import MarkdownIt
@@ -125,3 +128,43 @@ raise LookupError(open("said.txt").read())
 def test_a_block_that_fails_or_cannot_run_is_an_error(page, error, folder):
     with pytest.raises(error):
         run_blocks(page, "page")
+
+
+@functools.cache
+def anchors(path):
+    """Return the anchors that GitHub gives to the headings of a page."""
+    found = []
+    for opening, inline in itertools.pairwise(parse(path.read_text("utf-8"))):
+        if opening.type == "heading_open":
+            text = "".join(part.content for part in inline.children)
+            found.append(re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-"))
+    return found
+
+
+def broken_links(path):
+    for block in parse(path.read_text("utf-8")):
+        for part in block.children or []:
+            link = urlsplit(part.attrs.get("href") or part.attrs.get("src") or "")
+            if link.scheme:
+                continue
+            target = path.parent / unquote(link.path) if link.path else path
+            if not target.exists() or (
+                link.fragment and unquote(link.fragment) not in anchors(target)
+            ):
+                yield link.geturl()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_of_a_page_resolve(page):
+    assert not list(broken_links(ROOT / page))
+
+
+def test_a_missing_file_or_heading_is_a_broken_link(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# The `tts.run` call\n[a](#the-ttsrun-call) [b](page.md#run) ![c](no.png)")
+    assert list(broken_links(page)) == ["page.md#run", "no.png"]
+
+
+def test_the_readme_links_to_every_page_of_the_manual():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert not [page for page in PAGES if page != "README.md" and f"({page})" not in readme]
