@@ -116,7 +116,7 @@ def test_an_edited_output_is_kept_and_a_deleted_one_is_written_again(run, folder
 def test_a_second_job_is_turned_away(run, output):
     output.mkdir()
     with filelock.FileLock(output / ".tts-jax.lock"):
-        assert "still running" in run(STUDY, code=4).stderr
+        assert f"error: {output} is in use" in run(STUDY, code=4).stderr
     assert not (output / "checkpoint.sqlite").exists()
 
 
@@ -229,12 +229,14 @@ def test_the_users_names_stay_text(run, output):
     assert (output / "summary.csv").read_bytes().startswith(b"\xef\xbb\xbf")
 
 
-def test_more_axes_become_panels():
+def test_more_axes_become_panels(monkeypatch):
+    monkeypatch.setattr(figures, "MAX_PANELS", 4)
     axes = {"step_size": np.geomspace(0.01, 0.5, 7), "matrix_noise": [0, 0.1, 0.2], "$x^$": [1, 2]}
     grid = tts.sweep(lambda **x: build(x["step_size"]), axes, steps=10, seeds=8, metrics="error")
     drawn = dict(figures.figures(grid))
-    assert len(drawn["error-curves.png"].axes) == 6
-    assert drawn["error-curves.png"].get_supxlabel() == "shown: 6 of 7 values of step_size"
+    assert len(drawn["error-curves.png"].axes) == 4
+    cuts = "shown: 6 of 7 values of step_size; 2 of 3 values of matrix_noise"
+    assert drawn["error-curves.png"].get_supxlabel() == cuts
     panels = drawn["error-sweep.png"].subfigs
     assert [panel.get_suptitle() for panel in panels] == ["$x^$ = 1", "$x^$ = 2"]
     drawn["error-sweep.png"].draw_without_rendering()  # which would fail on that as mathtext

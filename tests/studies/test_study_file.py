@@ -203,6 +203,8 @@ MISTAKES = [
     (edited("0.5", "0,5"), "decimal point"),
     (edited("0.5", '"0,5"'), "decimal point"),
     (edited("b = 1", "b = [0,5, 1,5]"), "line 6: [0,5, 1,5] seems to have decimal commas"),
+    (edited("b = 1", "b = [\n0,5,\n1,5,\n]"), "decimal commas"),
+    (edited("b = 1", "b =\u00a01"), "no-break space"),
     (edited("0.5", "2/3"), "in quotes"),
     (edited("0.5", '"1/0"'), "algorithm.step_size: ZeroDivisionError"),
     (edited("A = 1", 'A = "C:\\Users\\A.csv"'), "single quotes"),

@@ -74,7 +74,7 @@ def _mat(path: Path, name: str, shape: tuple[int, ...], kind: str) -> Any:
     _check_class(kind)
     if kind != "sparse":
         check_size(shape)
-    value = scipy.io.loadmat(path, variable_names=[name])[name]
+    value = scipy.io.loadmat(path, variable_names=[name], spmatrix=False)[name]
     return _cells(value, _as_saved) if kind == "cell" else _as_saved(value, kind)
 
 

@@ -47,6 +47,7 @@ def _hint(text: str, message: str) -> str:
     bare = _TEXT_OR_COMMENT.sub("", line)
     hints = {
         r"\\": (line, _BACKSLASHES),
+        "\u00a0": (bare, "it has a no-break space; type an ordinary one"),
         "[“”‘’]": (bare, "use straight quotes"),
         r"\d ?/ ?\d": (bare, 'put a fraction in quotes, as in "2/3"'),
         r"\b(True|False|None)\b": (bare, 'write true, false or "none"'),
@@ -62,10 +63,10 @@ def _hint(text: str, message: str) -> str:
 def _check_commas(bare: str) -> None:
     """[0,5, 1,5] is valid TOML, for four numbers."""
     for found in _INNERMOST_LIST.finditer(bare):
-        commas = [item.count(",") for item in re.split(r",[ \t]+(?=\S)", found[1].strip())]
+        commas = [item.count(",") for item in re.split(r",\s+", found[1].strip(" ,\t\n"))]
         if len(commas) > 1 and max(commas) == 1 and re.search(r"\d,\d", found[1]):
             line = bare.count("\n", 0, found.start()) + 1
             raise StudyError(
-                f"line {line}: {found[0]:.60} seems to have decimal commas; {_COMMAS}, or put a "
-                "space after every comma"
+                f"line {line}: {' '.join(found[0].split()):.60} seems to have decimal commas; "
+                f"{_COMMAS}, or put a space after every comma"
             )

@@ -28,15 +28,17 @@ def figures(result: Result) -> Iterator[tuple[str, Figure]]:
 
 
 def _panels(result: Result, metric: str, axes: list[str], kind: str | None) -> Figure:
-    labels, cuts = {axis: result.data[axis].values.tolist() for axis in axes}, []
     within, across = (axes[:1], axes[1:]) if kind == "curves" else (axes[:2], axes[2:])
-    if kind == "curves" and within and len(values := labels[within[0]]) > MAX_CURVES:
-        result = result.sel({within[0]: _spread(values, MAX_CURVES)})
-        cuts.append(f"{MAX_CURVES} of {len(values):,} values of {within[0]}")
+    sizes = {axis: result.data.sizes[axis] for axis in axes}
+    shown = sizes | {axis: min(sizes[axis], MAX_CURVES) for axis in within if kind == "curves"}
+    room = MAX_PANELS
+    for i, axis in enumerate(reversed(across)):  # the shortest first, as it may leave room over
+        shown[axis] = min(sizes[axis], int(room ** (1 / (len(across) - i)) + 1e-9))
+        room //= shown[axis]
+    labels = {axis: _spread(result.data[axis].values.tolist(), shown[axis]) for axis in axes}
+    cuts = [axis for axis in axes if shown[axis] < sizes[axis]]
+    result = result.sel({axis: labels[axis] for axis in cuts})
     points = list(itertools.product(*map(labels.__getitem__, across)))
-    if len(points) > MAX_PANELS:
-        cuts.append(f"{MAX_PANELS} of {len(points):,} panels")
-        points = _spread(points, MAX_PANELS)
 
     columns = len(labels[across[-1]]) if len(across) > 1 else 0
     if not 1 < columns <= 4:
@@ -51,7 +53,8 @@ def _panels(result: Result, metric: str, axes: list[str], kind: str | None) -> F
             title = ", ".join(f"{axis} = {short(label)}" for axis, label in chosen.items())
             panel.suptitle(title, parse_math=False)
     if cuts:
-        figure.supxlabel(f"shown: {'; '.join(cuts)}", fontsize="small", parse_math=False)
+        text = "; ".join(f"{shown[x]} of {sizes[x]:,} values of {x}" for x in cuts)
+        figure.supxlabel(f"shown: {text}", fontsize="small", parse_math=False)
     return figure
 
 

@@ -43,7 +43,9 @@ def run_study(path: Path, folder: Path | None) -> tuple[Result, tables.Table]:
             with _executor(study) as executor:
                 if study.tunes:
                     _try_a_step(study)
-                    algorithms = study.algorithms(KeptTuner(study, output))
+                    algorithms = study.algorithms(
+                        KeptTuner(study, output), lambda at: _log.info("tuning %s", at)
+                    )
                 _log.info("running, with the checkpoint in %s", output.folder)
                 result = _sweep(study, algorithms, checkpoint=output.checkpoint, executor=executor)
             return result, _write(study, result, output)

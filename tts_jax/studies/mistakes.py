@@ -18,7 +18,7 @@ class OccupiedError(Exception):
     """The output folder holds something that is not this study's to replace."""
 
 
-class BusyError(Exception):
+class BusyError(OSError):
     """Another job is writing to the output folder."""
 
 

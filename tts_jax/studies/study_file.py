@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -61,17 +62,18 @@ class StudyFile:
             "".join([self.text, *map(file_digest, self.files)]).encode()
         ).hexdigest()
 
-    def algorithms(self, tuner: recipes.Tuner) -> dict[tuple[int, ...], Algorithm]:
+    def algorithms(
+        self, tuner: recipes.Tuner, announce: Callable[[str], None] = lambda setting: None
+    ) -> dict[tuple[int, ...], Algorithm]:
         """Build every setting, by its positions along the axes."""
         built = {}
         for positions in itertools.product(*(range(len(x)) for x in self.labels.values())):
             point = dict(zip(self.labels, positions, strict=True))
+            at = ", ".join(f"{axis} = {short(self.labels[axis][i])}" for axis, i in point.items())
+            announce(at)
             try:
                 built[positions] = recipes.build(self.algorithm, point, tuner)
             except StudyError as error:
-                at = ", ".join(
-                    f"{axis} = {short(self.labels[axis][i])}" for axis, i in point.items()
-                )
                 raise StudyError(f"{error}" + f"\n  at the setting {at}" * bool(at)) from error
             check_instance("algorithm", built[positions], Algorithm, '"LSA" or "TwoTimeScaleSGD"')
         return built

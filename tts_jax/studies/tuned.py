@@ -40,8 +40,12 @@ class KeptTuner:
         asked = {name: np.asarray(x).tolist() for name, x in options.items()}
         fresh = self._calls == len(self._choices)
         if fresh and not self._output.started:
-            _log.info("tuning")
-            chosen = tune(problem, **{"steps": self._steps} | options)
+            level = _log.level
+            _log.setLevel(logging.WARNING)  # a pilot's progress would pass for the study's
+            try:
+                chosen = tune(problem, **{"steps": self._steps} | options)
+            finally:
+                _log.setLevel(level)
             self._choices.append({"options": {"steps": self._steps} | asked} | _numbers(chosen))
             self._output.note(tuned=self._choices, tuned_for=self._digest)
         elif fresh or not _agree(self._choices[self._calls]["options"], asked):

@@ -80,7 +80,7 @@ class Reader:
         if text.lower() == "none" and slot.words != {"str"}:
             return None
         if slot.words and slot.words <= _TEXT:
-            return Path(text) if "Path" in slot.words else text
+            return as_path(text) if "Path" in slot.words else text
         if text.lower().endswith((*SUFFIXES, ".xlsx", ".xls", ".ods")) and not (
             "str" in slot.words or "FiniteMDP" in slot.words
         ):
