@@ -376,7 +376,7 @@ def test_progress_reaches_the_total_and_is_quiet_without_a_terminal(capsys):
 
 def test_many_large_factorisations_do_not_hang():
     # jaxlib's own batching would have each of XLA's threads wait for the others.
-    problem = tts.RegularizedMDP(tts.catalog.garnet(300, 2, 3), discount=0.9, temperature=0.1)
+    problem = tts.AverageRewardMDP(tts.catalog.garnet(300, 2, 9), np.tri(300, 299))
     sgd = tts.TwoTimeScaleSGD(problem, 0.1, 0.1)
     result = tts.run(sgd, steps=50, seeds=16, record=[50], backend="scan")
     gaps = [problem.gap(theta) for theta in result.final["theta"]]

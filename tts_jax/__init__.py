@@ -10,6 +10,7 @@ from tts_jax.algorithms.richardson_romberg import RichardsonRomberg
 from tts_jax.algorithms.two_time_scale import NestedLoop, TwoTimeScaleSGD
 from tts_jax.engine.backends import FallbackWarning
 from tts_jax.engine.checkpoint import CheckpointError
+from tts_jax.engine.costs import CostWarning
 from tts_jax.engine.study import run, sweep
 from tts_jax.fusion import UnsupportedError
 from tts_jax.problems.base import LinearProblem, TwoTimeScaleProblem
@@ -38,6 +39,7 @@ __all__ = [
     "AverageRewardMDP",
     "BatchMeans",
     "CheckpointError",
+    "CostWarning",
     "Diagnosis",
     "FallbackWarning",
     "FiniteLinear",

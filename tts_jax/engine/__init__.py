@@ -2,6 +2,7 @@
 
 study       the two entry points
 options     steps, seeds, record and axes, checked
+costs       a thinner record, and a warning, where metrics are dear
 groups      settings sorted by structure, with their numbers stacked
 programs    what one run computes: start, advance, measure, finish
 tracing     a function as a jaxpr that caches can recognise

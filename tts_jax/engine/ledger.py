@@ -13,6 +13,8 @@ from tts_jax.engine.tables import Tables
 
 # A leg lasts this long, or this many times what saving the last one took.
 LEAST_SECONDS, LEGS_PER_SAVE = 0.5, 100
+# A block's first record may include this much compilation.
+COMPILE_SECONDS = 10
 
 
 class Ledger:
@@ -23,12 +25,23 @@ class Ledger:
         self.reached = dict.fromkeys(blocks, 0)
         self._metrics: dict[Block, dict[int, np.ndarray]] = {}
         self._lost_at_start = np.zeros(tables.settings, int)
+        self._measuring: dict[Block, float] = {}  # the seconds of its latest record
         self._saving, self._lock = 0.0, threading.Lock()
         if checkpoint:
             self.reached = {block: checkpoint.reached(block) for block in blocks}
 
     def samples(self) -> int:
         return sum(block.size * step for block, step in self.reached.items())
+
+    def measured(self, block: Block, seconds: float) -> None:
+        self._measuring[block] = max(seconds - COMPILE_SECONDS * (block not in self._measuring), 0)
+
+    def metric_seconds(self) -> float:
+        """Estimate the time of all the study's records, on one thread, from the latest ones."""
+        latest = [(seconds, block.size) for block, seconds in self._measuring.copy().items()]
+        seconds, runs = np.reshape(latest, (-1, 2)).sum(axis=0)
+        records = sum(block.size for block in self.blocks) * len(self.blocks[0].job.study.record)
+        return float(records * seconds / max(runs, 1))
 
     def leg_seconds(self) -> float:
         return max(LEAST_SECONDS, LEGS_PER_SAVE * self._saving) if self.checkpoint else math.inf

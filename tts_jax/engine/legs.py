@@ -95,11 +95,15 @@ class Runs:
 
 
 def run_block(
-    block: Block, position: Position | None, seconds: Callable[[], float], keep_last: bool
+    block: Block,
+    position: Position | None,
+    seconds: Callable[[], float],
+    keep_last: bool,
+    measured: Callable[[Block, float], None] = lambda *_: None,
 ) -> Iterator[int | Leg]:
     """Yield the step reached after each chunk, and a leg after so many seconds and at the end.
 
-    The last leg has a position only with `keep_last`.
+    The last leg has a position only with `keep_last`. `measured` gets each record's seconds.
     """
     job, study = block.job, block.job.study
     runs = Runs(job, block.settings, study.seeds[block.seeds.start : block.seeds.stop], block.shape)
@@ -138,6 +142,8 @@ def run_block(
             yield put_down()
             leg = Leg()
         if k in recorded:
+            began = time.perf_counter()
             leg.metrics[k] = runs.measure(carry)
+            measured(block, time.perf_counter() - began)
     leg.ending = runs.finish(carry)
     yield leg

@@ -12,7 +12,7 @@ import jax
 from tts_jax._arguments import check_instance, one_of, whole_number
 from tts_jax._precision import float64_scope
 from tts_jax.algorithms.base import Algorithm
-from tts_jax.engine import blocks, options, provenance
+from tts_jax.engine import blocks, costs, options, provenance
 from tts_jax.engine.checkpoint import Checkpoint, as_path
 from tts_jax.engine.groups import Group, Setting, flatten, group_settings
 from tts_jax.engine.identity import Identity
@@ -50,7 +50,7 @@ def run(
         seeds: a count n, which means 0 to n − 1, or the seeds themselves. A run's draws depend
             on its seed and the step alone.
         record: the steps at which to take the metrics. By default 0, about ten a decade, and
-            the last.
+            the last; or as few as two a decade where the metrics are dear, as on a large MDP.
         metrics: the names of those to record. By default, all.
         backend: "fused" compiles one native loop, and raises if it cannot. "scan" is XLA's loop
             over `vmap(step)`. "auto" is "fused" where that applies.
@@ -118,8 +118,8 @@ def sweep(
     backend = one_of("backend", backend, ["auto", "fused", "scan"])
     kind = Summaries if one_of("keep", keep, ["runs", "summary"]) == "summary" else Tables
     grid, wanted = options.as_axes(axes), options.as_metrics(metrics)
+    by_default, dtype = record is None, options.as_dtype(dtype)
     seeds, record = options.as_seeds(seeds), options.as_record(record, steps)
-    study = blocks.Study(steps, seeds, record, options.as_dtype(dtype))
     path = None if checkpoint is None else as_path(checkpoint)
     workers = Threads() if executor is None else Cluster(as_executor(executor), wanted, backend)
 
@@ -131,7 +131,7 @@ def sweep(
     # `build` runs under the caller's JAX settings, so that it gives what it would give them.
     settings = _build_settings(build, grid)
     with float64_scope():
-        plans = list(_plan(settings, wanted, study.dtype))
+        plans = list(_plan(settings, wanted, dtype))
         probes = options.log_steps(steps - 1)
         algorithms = [jax.tree.unflatten(*setting) for setting in settings]
         for algorithm in algorithms:
@@ -142,6 +142,12 @@ def sweep(
         8 * count * (state * kind.runs_kept(len(seeds)) + per_metric * len(names)), size
     )
 
+    prices = [costs.cost_of(algorithms[group.positions[0]]) for group, _ in plans]
+    record = costs.default_record(steps, prices) if by_default else record
+    runs = [len(group.positions) * len(seeds) for group, _ in plans]
+    costs.warn_if_dear(list(zip(prices, runs, strict=True)), steps, len(record))
+
+    study = blocks.Study(steps, seeds, record, dtype)
     jobs = [
         blocks.prepare(study, group, programs, backend, (len(group.positions), len(seeds)))
         for group, programs in plans

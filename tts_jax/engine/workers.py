@@ -32,6 +32,9 @@ T = TypeVar("T")
 LOG_SECONDS = 2.0, 300.0
 
 _log = logging.getLogger("tts_jax")
+# Progress tells the time of the metrics if it is over this.
+NOTE_SECONDS = 60
+
 _stack_size_lock = threading.Lock()
 
 
@@ -54,7 +57,8 @@ class Threads:
         def work(block: Block) -> None:
             while not stop.is_set():
                 position, keep_last = ledger.take_up(block), ledger.checkpoint is not None
-                for event in run_block(block, position, ledger.leg_seconds, keep_last):
+                events = run_block(block, position, ledger.leg_seconds, keep_last, ledger.measured)
+                for event in events:
                     if stop.is_set():
                         return
                     if isinstance(event, Leg):
@@ -132,9 +136,21 @@ def progress_bar(ledger: Ledger, progress: bool | None) -> Iterator[Callable[[],
         delay=1 if progress is None else 0,
     ) as bar:
         if not bar.disable:
-            yield lambda: bar.update(ledger.samples() - bar.n)
+
+            def show() -> None:
+                bar.set_postfix_str(_metrics_note(ledger), refresh=False)
+                bar.update(ledger.samples() - bar.n)
+
+            yield show
         else:
             yield (lambda: None) if progress is False else _progress_log(ledger, total)
+
+
+def _metrics_note(ledger: Ledger) -> str:
+    """Samples alone mislead where metrics are dear, as most records fall in the first steps."""
+    if (seconds := ledger.metric_seconds()) < NOTE_SECONDS:
+        return ""
+    return f"metrics take about {seconds / 60:,.0f} core-min; see record= and metrics="
 
 
 def _progress_log(ledger: Ledger, total: int) -> Callable[[], None]:
@@ -147,7 +163,8 @@ def _progress_log(ledger: Ledger, total: int) -> Callable[[], None]:
         nonlocal due
         if (elapsed := time.monotonic() - began) >= due and (done := ledger.samples()) > first:
             left = tqdm.format_interval(elapsed * (total - done) / (done - first))
-            _log.info("%.1f%% done, about %s left", 100 * done / total, left)
+            note = (note := _metrics_note(ledger)) and f"; {note}"
+            _log.info("%.1f%% done, about %s left%s", 100 * done / total, left, note)
             due = elapsed + min(elapsed, LOG_SECONDS[1])
 
     return show

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,6 +18,13 @@ from tts_jax._contents import digest, freeze
 from tts_jax.problems.sparse import is_sparse, moved
 
 
+class Cost(NamedTuple):
+    """Rough nanoseconds for one run, worked out from sizes so that all machines agree."""
+
+    metrics: float = 0
+    step: float = 1
+
+
 class Problem(eqx.Module):
     """The part that every problem shares. A subclass may also set `optimum`, the solution θ*."""
 
@@ -27,6 +34,10 @@ class Problem(eqx.Module):
 
     def check(self) -> None:
         """Raise if a study should not start."""
+
+    def cost(self) -> Cost:
+        """Return the nanoseconds of `metrics` and of a step. They may thin the default record."""
+        return Cost()
 
     def __repr__(self) -> str:
         return eqx.tree_pformat(self, short_arrays=False)

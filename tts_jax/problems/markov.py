@@ -89,8 +89,9 @@ def stationary_law(name: str, matrix: Any, start: np.ndarray | None = None) -> n
 def _eliminate(P: np.ndarray) -> np.ndarray:
     """Grassmann, Taksar and Heyman's elimination. It never subtracts, so rare moves stay exact."""
     for k in range(len(P) - 1, 0, -1):
-        P[:k, k] /= P[k, :k].sum()
-        P[:k, :k] += np.outer(P[:k, k], P[k, :k])
+        # A state takes in the moves around those removed before it only when its turn comes.
+        P[k, :k] += P[k, k + 1 :] @ P[k + 1 :, :k]
+        P[:k, k] = (P[:k, k] + P[:k, k + 1 :] @ P[k + 1 :, k]) / P[k, :k].sum()
     law = np.ones(len(P))
     for k in range(1, len(P)):
         law[k] = law[:k] @ P[:k, k]

@@ -28,7 +28,7 @@ from tts_jax._arguments import check_instance, fraction, magnitude, one_of, real
 from tts_jax._precision import exact
 from tts_jax.problems import features as feature_tools
 from tts_jax.problems import frames, markov
-from tts_jax.problems.base import LinearProblem, Sealed, TwoTimeScaleProblem
+from tts_jax.problems.base import Cost, LinearProblem, Sealed, TwoTimeScaleProblem
 from tts_jax.problems.experience import ENDED, Experience, Transition, read_policies
 from tts_jax.problems.mdp.model import FiniteMDP
 from tts_jax.problems.mdp.planning import Means
@@ -204,6 +204,11 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
     def is_derived(self, field: dataclasses.Field[Any]) -> bool:
         logged = self.mdp is None and field.name == "experience"
         return super().is_derived(field) and not logged
+
+    def cost(self) -> Cost:
+        metrics = sum(error.nanoseconds() for error in self.solution.errors.values())
+        row = self.features.longest if self.trace_decay is None else self.features.shape[1]
+        return Cost(metrics, 8 + 0.3 * row)
 
     def init_sample(self, key: Array) -> Transition:
         trace = None if self.trace_decay is None else jnp.zeros(self.features.shape[1])

@@ -15,22 +15,35 @@ from jax import Array
 
 from tts_jax.problems import markov
 from tts_jax.problems.features import check_count, complement, dense, gram, whiten
+from tts_jax.problems.layers import Layers, among_runs
 from tts_jax.problems.mdp.planning import Means
 from tts_jax.problems.rows import Rows
+
+# A dense product takes about this many entries in the time of one sparse entry.
+DENSE_RATIO = 16
+# A sparse matrix of up to this many entries is left in a form that a kernel can hold.
+FUSED_ENTRIES = 1024
 
 
 class Quadratic(eqx.Module):
     """‖root (θ − centre)‖² + floor: a squared error, in a form in which nothing cancels."""
 
-    root: Rows
+    root: Rows | Layers
     centre: np.ndarray
     floor: np.ndarray
 
     def __init__(self, root: Any, centre: np.ndarray, floor: float = 0.0):
-        self.root, self.centre, self.floor = _rows(root), centre, np.array(floor)
+        self.root, self.centre, self.floor = _compact(root), centre, np.array(floor)
+
+    def nanoseconds(self) -> float:
+        """Estimate the time of a call, among many."""
+        entries = 0 if self.root.values is None else self.root.values.size
+        return entries * (0.5 if isinstance(self.root, Layers) else 0.025) + len(self.centre)
 
     def __call__(self, theta: Array) -> Array:
-        return jnp.sum((self.root @ (jnp.asarray(theta) - self.centre)) ** 2) + self.floor
+        root, change = self.root, jnp.asarray(theta) - self.centre
+        long = isinstance(root, Layers) and len(root.values) > FUSED_ENTRIES
+        return jnp.sum((among_runs(root, change) if long else root @ change) ** 2) + self.floor
 
 
 class TDSolution(eqx.Module):
@@ -40,7 +53,7 @@ class TDSolution(eqx.Module):
     shortest of them.
     """
 
-    A: Rows
+    A: Rows | Layers
     b: np.ndarray
     C: Rows
     errors: dict[str, Quadratic]
@@ -60,7 +73,7 @@ class TDSolution(eqx.Module):
             root, weights, optimum = scipy.sparse.diags_array(d**0.5), Phi.T * d, Phi.T @ values
             roots = {"error": Phi, "mspbe": root @ change, "value_error": root @ Phi}
             errors = {name: Quadratic(x, optimum) for name, x in roots.items()}
-            return cls(_rows(weights @ change), weights @ reward, _rows(weights @ Phi), errors)
+            return cls(_compact(weights @ change), weights @ reward, _rows(weights @ Phi), errors)
 
         check_count(features.shape[1])
         if trace_decay:
@@ -106,3 +119,14 @@ def _fixed_point(
 
 def _rows(matrix: Any) -> Rows:
     return Rows.read("features", matrix if matrix.shape[0] else np.zeros((1, matrix.shape[1])))
+
+
+def _compact(matrix: Any) -> Rows | Layers:
+    """Keep a matrix in the form that multiplies many vectors fastest."""
+    rows = _rows(matrix)
+    if rows.is_dense or rows.is_identity:
+        return rows
+    if np.prod(rows.shape) <= DENSE_RATIO * matrix.nnz:
+        return _rows(matrix.toarray())
+    entries = rows.matrix().tocoo()
+    return Layers(rows.shape, entries.row, entries.col, entries.data)

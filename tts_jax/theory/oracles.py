@@ -103,15 +103,19 @@ def critic_point(problem: Any, point: Array) -> Array:
 def exact_point(problem: Any, point: Array) -> tuple[Array, Array]:
     """Return the same, and the mean of F there."""
     point = critic_point(problem, point)
-    return point, _mean_field(problem, point)
+    return point, _mean_field(problem, *_split(problem, point))
 
 
 def exact_slopes(problem: Any, point: Array, in_theta: bool) -> Array:
     """Return the derivative of the mean of F, in θ or in ω."""
-    theta, omega = jnp.split(point, [_slow_size(problem)])
-    if in_theta:
-        return jax.jacfwd(lambda theta: _mean_field(problem, jnp.hstack([theta, omega])))(theta)
-    return jax.jacfwd(lambda omega: _mean_field(problem, jnp.hstack([theta, omega])))(omega)
+    # The other part stays apart, so that no derivative of zero is pushed through its solvers.
+    fixed, moving = _split(problem, point), int(not in_theta)
+    part, unflatten = ravel_pytree(fixed[moving])
+
+    def field(part: Array) -> Array:
+        return _mean_field(problem, *fixed[:moving], unflatten(part), *fixed[moving + 1 :])
+
+    return jax.jacfwd(field)(part)
 
 
 def metrics(problem: Any, points: Array) -> dict[str, Array]:
@@ -139,8 +143,7 @@ def _field(problem: Any, point: Array, x: PyTree) -> Array:
     return jax.jvp(moved, (jnp.zeros(()),), (-jnp.ones(()),))[1]
 
 
-def _mean_field(problem: Any, point: Array) -> Array:
-    parts = _split(problem, point)
+def _mean_field(problem: Any, *parts: PyTree) -> Array:
     of_omega = getattr(problem, "mean_critic_step", problem.mean_residual)
     return _flat((problem.mean_gradient(*parts), of_omega(*parts)))
 

@@ -6,7 +6,7 @@ arrays, tables   its arguments: dense or sparse arrays, and Gymnasium's tables
 planning         optimal values, on the host
 dynamics         the values and occupancies of a policy, in JAX, by one of the next three
 elimination      for few states, or a graph with narrow cuts
-sweeps           for a chain that mixes fast, with the sparse matrices of `products`
+sweeps           for a chain that mixes fast
 systems          LU and GMRES, for any other
 actor_critic     the softmax actor, which the next two share
 network          an Equinox module as its policy

@@ -19,7 +19,7 @@ from jaxtyping import PyTree
 
 from tts_jax._arguments import check_instance
 from tts_jax._precision import exact
-from tts_jax.problems.base import Sealed, TwoTimeScaleProblem
+from tts_jax.problems.base import Cost, Sealed, TwoTimeScaleProblem
 from tts_jax.problems.mdp.dynamics import Dynamics
 from tts_jax.problems.mdp.model import FiniteMDP
 from tts_jax.problems.sparse import Sparse
@@ -51,6 +51,9 @@ class ActorCritic(Sealed, TwoTimeScaleProblem):
         check_instance("mdp", mdp, FiniteMDP, "tts.FiniteMDP(transitions, rewards)")
         self.mdp = mdp
         self._available = None if mdp.available.all() else mdp.available
+
+    def cost(self) -> Cost:
+        return Cost(self._dynamics.nanoseconds(), 10 + 2.5 * self.mdp.num_actions)
 
     # The oracles.
 

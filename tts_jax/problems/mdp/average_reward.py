@@ -24,6 +24,7 @@ from tts_jax._precision import exact
 from tts_jax._warn import warn
 from tts_jax.problems import features as feature_tools
 from tts_jax.problems import markov
+from tts_jax.problems.base import Cost
 from tts_jax.problems.mdp import planning
 from tts_jax.problems.mdp.actor_critic import ActorCritic, Step, mean_score
 from tts_jax.problems.mdp.dynamics import LongRun
@@ -128,6 +129,15 @@ class AverageRewardMDP(ActorCritic):
         if not self.features.is_identity:
             self._span = _Span.of(feature_tools.dense(self.features.matrix()[self._states]))
         self._seal()
+
+    def cost(self) -> Cost:
+        (metrics, step), states = super().cost(), len(self._states)
+        if self._span is not None:  # ψ* takes a product with each feature, and a factorisation
+            count = self._span.basis.shape[1]
+            metrics += 0.05 * count * (self.mdp.outcomes.shape[0] + count * (states + count))
+            step += self.features.longest
+        weights = sum(np.size(x) for x in jax.tree.leaves(self.policy))
+        return Cost(metrics + 0.2 * weights * states, step + 0.5 * weights)
 
     # The oracles.
 

@@ -22,11 +22,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tts_jax.problems.lanes import each_lane, on_lanes
+from tts_jax.problems.layers import LANES, Layers
 from tts_jax.problems.markov import DENSE_STATES
 from tts_jax.problems.mdp import systems
 from tts_jax.problems.mdp.elimination import Elimination
 from tts_jax.problems.mdp.planning import LEAK, Means
-from tts_jax.problems.mdp.products import Layers
 from tts_jax.problems.mdp.sweeps import Chain
 
 # Up to this many states nothing is iterated, and the stationary law never comes from subtracting.
@@ -34,8 +34,6 @@ ELIMINATED_STATES = 64
 MAX_OPERATIONS, MAX_SWEEPS = 2**22, 1000
 # Rough nanoseconds on a current core. They choose a method from shapes, alike on any machine.
 OPERATION, DENSE_ENTRY, SPARSE_ENTRY, PAIR = 0.8, 0.08, 0.5, 10
-
-SPARSE_LANES = 8
 
 Answer = tuple[Array, Array]
 
@@ -60,7 +58,7 @@ class Dynamics(eqx.Module):
         if dense:
             self.moves = moves.toarray().reshape(states, actions, states)
         else:
-            self.moves = Layers(states * actions, pairs, targets, chances)
+            self.moves = Layers(moves.shape, pairs, targets, chances)
         # Removing the states of a plane grid takes about 3√states operations for each move.
         narrow = 8 * math.sqrt(states) * (moves.nnz + states)
         budget = min(self._general_cost() / (self._passes * OPERATION), narrow, MAX_OPERATIONS)
@@ -69,8 +67,8 @@ class Dynamics(eqx.Module):
             None,
         )
         if self._sweeps and SPARSE_ENTRY * moves.nnz < DENSE_ENTRY * states**2:
-            ends = pairs // actions, targets
-            forward, backward = (Layers(states, *x, chances, pairs) for x in (ends, ends[::-1]))
+            ends, shape = (pairs // actions, targets), (states, states)
+            forward, backward = (Layers(shape, *x, chances, pairs) for x in (ends, ends[::-1]))
             self._products = forward, backward
 
     def ahead(self, values: Array) -> Array:
@@ -89,8 +87,7 @@ class Dynamics(eqx.Module):
 
     def nanoseconds(self) -> float:
         """Estimate the time of the metrics of one policy, if sweeps do not give up on it."""
-        dense = isinstance(self.moves, np.ndarray)
-        reading = DENSE_ENTRY * self.moves.size if dense else 0
+        reading = 0 if isinstance(self.moves, Layers) else DENSE_ENTRY * self.moves.size
         if self._plan is not None:
             solving = self._passes * OPERATION * self._plan.work
         elif self._sweeps:
@@ -127,7 +124,7 @@ class Dynamics(eqx.Module):
 
     def _sweep(self, shares: Array, leaving: Array, reward: Array) -> Answer:
         """The visits never wait for the values, so XLA drops those if no metric needs them."""
-        width, kind, policy = SPARSE_LANES if self._products else 1, type(self), (shares, leaving)
+        width, kind, policy = LANES if self._products else 1, type(self), (shares, leaving)
 
         def rescued(failed: Array, *answer: Array) -> Any:
             return on_lanes(kind._rescue, 1, self, failed, *policy, reward, *answer)

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from tts_jax.problems.lanes import on_lanes
-from tts_jax.problems.mdp.products import add, padded, take
+from tts_jax.problems.layers import add, padded, take
 
 # So many operations, of which none needs another's result, are carried out at once.
 WIDTH = 16
