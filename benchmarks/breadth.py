@@ -1,0 +1,212 @@
+"""Time every problem and algorithm as users meet them, on one core, at sizes drawn at random."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import cases
+import jax
+import numpy as np
+import workloads
+from workloads import seconds
+
+import tts_jax as tts
+from tts_jax.engine.legs import Runs
+
+SETTINGS, PLANNED = 32, 10_000
+MOST_FOR_METRICS, MOST_FOR_PLANNING, MOST_FOR_FIRST_RESULT = 0.25, 3, 4
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def row(*cells: object) -> None:
+    print(
+        "|",
+        " | ".join(f"{x:.2f}" if isinstance(x, float) else str(x) for x in cells),
+        "|",
+        flush=True,
+    )
+
+
+def python(*arguments: object) -> float:
+    """Return the seconds that a new process takes. It can import from this folder."""
+    path = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])])
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | {"PYTHONPATH": path}
+    start = time.perf_counter()
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    return time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def timing_metrics():
+    """Yield a list that gathers the seconds of each recorded step."""
+    times, measure = [], Runs.measure
+
+    def timed(*arguments, **options):
+        start = time.perf_counter()
+        values = measure(*arguments, **options)
+        times.append(time.perf_counter() - start)
+        return values
+
+    with mock.patch.object(Runs, "measure", timed):
+        yield times
+
+
+def command_line(title: str, seed: int, folder: str) -> float:
+    case, name = cases.CASES[title], json.dumps(title)
+    path = Path(tempfile.mkdtemp(dir=folder), "study.toml")
+    path.write_text(
+        f"steps = {case.steps // 10}\nseeds = 128\n"
+        f'problem = {{ type = "cases.problem", title = {name}, seed = {seed} }}\n'
+        f'algorithm = {{ type = "cases.algorithm", title = {name} }}\n'
+    )
+    return python("-m", "tts_jax", "run", path)
+
+
+def studies(titles: list[str], seed: int, folder: str) -> list[str]:
+    """Print a table of the studies, and one of the work around them."""
+    heading(
+        "Study", "Size", "`run`, ns", "Metrics", "`sweep`, ns", "Cold `run`, s", "Cold `sweep`, s"
+    )
+    missed, around, seen = [], [], set()
+    for title in titles:
+        case, (size, make), results = cases.CASES[title], cases.drawn(title, seed), []
+        building, problem = seconds(make), make()
+        algorithm, options = case.algorithm(problem, 1.0), {"progress": False}
+
+        def run(case=case, algorithm=algorithm, results=results, options=options):
+            results[:] = [tts.run(algorithm, steps=case.steps, seeds=case.seeds, **options)]
+            assert not results[0].data["diverged"].any()
+
+        def sweep(case=case, problem=problem, options=options):
+            axes, seeds = {"x": np.geomspace(0.1, 1, SETTINGS)}, case.seeds // SETTINGS
+            steps = min(case.steps, 20_000)
+            tts.sweep(
+                lambda x: case.algorithm(problem, x), axes, steps=steps, seeds=seeds, **options
+            )
+
+        cold = seconds(run)
+        with timing_metrics() as times:
+            warm = seconds(run)
+        share, cold_sweep, swept = sum(times) / warm, seconds(sweep), seconds(sweep)
+        step = warm / (case.steps * case.seeds) * 1e9
+        swept_step = swept / (min(case.steps, 20_000) * case.seeds) * 1e9
+        (result,) = results
+        name = title + " (scan)" * (result.backend == "scan")
+        costs = f"{step:.0f}", f"{share:.0%}", f"{swept_step:.0f}"
+        row(name, size, *costs, f"+{cold - warm:.1f}", f"+{cold_sweep - swept:.1f}")
+        if title in cases.PROBLEMS and share > MOST_FOR_METRICS:
+            missed.append(f"{title}, {size}: metrics take {share:.0%}")
+
+        if new := {type(problem), type(algorithm)} - seen:
+            seen |= new
+            tuning = seconds(lambda p=problem: tts.tune(p, 10**4)) if type(problem) in new else ""
+            analysis = analyse(result, folder)
+            around.append((title, building, *analysis, tuning, command_line(title, seed, folder)))
+    heading("Seconds", "Problem", "`rate`", "`plot`", "`save`", "`tune`", "Command line")
+    for cells in around:
+        row(*cells)
+    return missed
+
+
+def analyse(result: tts.Result, folder: str) -> list[float]:
+    import matplotlib.pyplot as plt
+
+    def plot():
+        figure = result.plot().figure
+        figure.savefig(f"{folder}/plot.png")
+        plt.close(figure)
+
+    return list(map(seconds, (result.rate, plot, lambda: result.save(f"{folder}/result.nc"))))
+
+
+def planning(seed: int) -> list[str]:
+    """Time sweeps of one seed and one step, once they are compiled."""
+    heading(
+        f"Planning {PLANNED:,} step sizes",
+        "Size",
+        "Seconds",
+        "The problem, MB",
+        "Peak MB for 1,000",
+    )
+    missed = []
+    for title, size, make in [
+        ("Gaussian LSA", *cases.drawn("Gaussian LSA", seed)),
+        ("LQR", *cases.drawn("LQR", seed)),
+        (
+            "Least squares",
+            *cases.least_squares(np.random.default_rng(seed), (10**5, 10**6), (8, 16)),
+        ),
+    ]:
+        problem, case = make(), cases.CASES[title]
+
+        def sweep(count, problem=problem, case=case):
+            axes = {"x": np.geomspace(0.1, 1, count)}
+            tts.sweep(lambda x: case.algorithm(problem, x), axes, steps=1, seeds=1, record=[1])
+
+        sweep(1000)
+        taken = seconds(lambda: sweep(PLANNED))
+        tracemalloc.start()
+        sweep(1000)
+        peak = tracemalloc.get_traced_memory()[1] / 1e6
+        tracemalloc.stop()
+        own = sum(x.nbytes for x in jax.tree.leaves(problem)) / 1e6
+        row(title, size, f"{taken:.1f}", f"{own:.0f}", f"{peak:.0f}")
+        missed += [f"planning {title}: {taken:.1f} s"] * (taken > MOST_FOR_PLANNING)
+        missed += [f"planning {title}: {peak:.0f} MB"] * (peak > 4 * own + 50)
+    return missed
+
+
+def first_result() -> list[str]:
+    code = "import tts_jax as tts, workloads\n"
+    code += 'tts.run(workloads.lqr(critic="whitened"), steps=10**4, seeds=256)'
+    taken, importing = (min(python("-c", x), python("-c", x)) for x in (code, "import tts_jax"))
+    print(
+        f"\nNew process to first result, LQR, 256 seeds x 1e4 steps: {taken:.1f} s, "
+        f"of which {importing:.1f} s are Python and imports"
+    )
+    return [f"first result: {taken:.1f} s"] * (taken > MOST_FOR_FIRST_RESULT)
+
+
+def measure(seed: int, only: str) -> list[str]:
+    warnings.simplefilter("ignore", UserWarning)  # the studies are too short for their rates
+    titles, missed = [title for title in cases.CASES if re.search(only, title)], []
+    # The process's own first calls, such as Matplotlib's import, are no part of any row.
+    with tempfile.TemporaryDirectory() as folder:
+        analyse(tts.run(workloads.lsa(9), steps=100, seeds=2), folder)
+        missed += studies(titles, seed, folder) if titles else []
+    missed += planning(seed) if re.search(only, "planning") else []
+    return missed + (first_result() if re.search(only, "first result") else [])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seed", type=int, nargs="?", default=secrets.randbelow(10**6))
+    parser.add_argument(
+        "--only", default="", help='a pattern for titles, "planning" and "first result"'
+    )
+    arguments = parser.parse_args()
+    if len(cores := os.sched_getaffinity(0)) > 1:  # start again, as libraries have counted them
+        os.sched_setaffinity(0, [max(cores)])
+        os.execv(sys.executable, sys.orig_argv)
+    print(
+        f"Sizes are drawn from seed {arguments.seed}. A step of one run is in ns; cold calls add s."
+    )
+    missed = measure(arguments.seed, arguments.only)
+    print("\nTargets missed:", "; ".join(missed) or "none", "\n")
