@@ -10,6 +10,7 @@ import scipy.stats
 
 import tts_jax as tts
 from tests.mdp.models import awkward
+from tts_jax.problems.alias import AliasTable
 
 RNG = np.random.default_rng(0)
 P = RNG.dirichlet(np.ones(4), (4, 3)) * (RNG.random((4, 3, 4)) < 0.6) + [0.1, 0, 0, 0]
@@ -206,3 +207,19 @@ def test_an_environment_that_its_table_does_not_describe_is_refused():
         tts.FiniteMDP.from_gymnasium("Blackjack-v1")
     with pytest.raises(ValueError, match=r"a next state in outcomes\[0\]\[0\] is 1"):
         tts.FiniteMDP.from_outcomes([[[(1, 1, 0, False)]]])
+
+
+@pytest.mark.parametrize(("initial", "branching"), [(None, 1), (2, 3), (None, "ragged")])
+def test_the_short_draws_are_those_of_the_alias_table(initial, branching, x64):
+    rng = np.random.default_rng(0)
+    moves = tts.catalog.garnet(4, 2, 2 if branching == "ragged" else branching).means().moves
+    rewards, ends = (rng.random((8, 4)), [1]) if branching == "ragged" else (rng.random(4), [])
+    mdp = tts.FiniteMDP(moves, rewards, "state-action", initial, terminal=ends)
+    table, first = AliasTable(mdp.outcomes[:, 0], mdp.starts), AliasTable(mdp.initial)
+
+    def draws(u, pair):
+        ours = *mdp.draw(u, pair // 2, pair % 2), mdp.draw_initial(u)
+        return ours, table.draw(u, pair), first.draw(u)
+
+    ours, outcome, state = jax.jit(jax.vmap(draws))(rng.random((400, 2)), np.arange(400) % 8)
+    np.testing.assert_array_equal(np.transpose(ours), np.c_[mdp.outcomes[outcome, 1:], state])

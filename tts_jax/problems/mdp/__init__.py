@@ -1,7 +1,8 @@
 """Finite MDPs, and the two actor-critics that run on them.
 
 outcomes         the form that arguments are read into
-model            `FiniteMDP`: lists of outcomes, and draws from them
+model            `FiniteMDP`: lists of outcomes
+draws            the tables that a step draws them from
 arrays, tables   its arguments: dense or sparse arrays, and Gymnasium's tables
 planning         optimal values, on the host
 dynamics         the values and occupancies of a policy, in JAX, by one of the next three

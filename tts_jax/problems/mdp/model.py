@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from tts_jax._arguments import fraction, real_array, shaped, whole_number
 from tts_jax.problems import markov
-from tts_jax.problems.alias import AliasTable
 from tts_jax.problems.mdp import planning
 from tts_jax.problems.mdp.arrays import read_arrays
+from tts_jax.problems.mdp.draws import Beginnings, Moves
 from tts_jax.problems.mdp.outcomes import Outcomes
 from tts_jax.problems.mdp.tables import gymnasium_model, read_table
 
@@ -45,8 +45,8 @@ class FiniteMDP(eqx.Module):
     num_states: int = eqx.field(static=True)
     num_actions: int = eqx.field(static=True)
     episodic: bool = eqx.field(static=True)
-    _moves: AliasTable = eqx.field(repr=False)
-    _beginnings: AliasTable = eqx.field(repr=False)
+    _moves: Moves = eqx.field(repr=False)
+    _beginnings: Beginnings = eqx.field(repr=False)
 
     def __init__(
         self,
@@ -65,8 +65,8 @@ class FiniteMDP(eqx.Module):
         self.outcomes, self.starts = _checked(_ending_at(ends, listed))
         self.initial = _initial(initial, ends)
         self.episodic = bool(self.outcomes[:, 3].any())
-        self._moves = AliasTable(self.outcomes[:, 0], self.starts)
-        self._beginnings = AliasTable(self.initial)
+        self._moves = Moves(self.outcomes, self.starts)
+        self._beginnings = Beginnings(self.initial)
         for array in (self.outcomes, self.starts, self.initial):
             array.setflags(write=False)
 
@@ -98,9 +98,10 @@ class FiniteMDP(eqx.Module):
 
     def draw(self, uniforms: Array, state: ArrayLike, action: ArrayLike) -> tuple[Array, ...]:
         """Return the next state, the reward, and whether the episode has ended."""
-        outcome = self._moves.draw(uniforms, state * self.num_actions + action)
-        _, next_state, reward, ended = jnp.asarray(self.outcomes)[outcome]
-        return next_state.astype(jnp.int32), reward, (ended > 0) & self.episodic
+        following, reward = self._moves.draw(uniforms, state * self.num_actions + action)
+        if not self.episodic:
+            return following, reward, jnp.array(False)
+        return jnp.maximum(following, -1 - following), reward, following < 0
 
     # The model, on the host.
 
