@@ -128,7 +128,7 @@ def fit_rate(runs: Survivors, design: Design, survivors: bool) -> Rate:
         notes.append("the mean is not positive and finite throughout the window, so it has no rate")
         return answer(np.nan, np.nan, np.nan, notes=tuple(notes))
 
-    resample = _resampler(runs)
+    resample = _resampler(runs, design)
     slope = float(design.slopes(mean[design.window], design.window))
     error = np.std(design.slopes(resample(design.window), design.window))
     radius = float(t_quantile(groups) * _unbias(groups) * error)
@@ -142,11 +142,13 @@ def fit_rate(runs: Survivors, design: Design, survivors: bool) -> Rate:
     return answer(slope, slope - radius, slope + radius, notes=(*notes, *filter(None, doubts)))
 
 
-def _resampler(runs: Survivors) -> Any:
-    """Return a function that gives the bootstrap's mean curves on some of the steps."""
-    weights = _multiplicities(len(runs.sizes))
-    sizes = weights @ runs.sizes
-    return lambda part: weights @ runs.sums[:, part] / sizes[:, None]
+def _resampler(runs: Survivors, design: Design) -> Any:
+    """Return a function that gives the bootstrap's mean curves on a part of the design."""
+    first, end = min(design.earlier.start, design.window.start), design.window.stop
+    # One product, since reading the multiplicities is most of the cost.
+    totals = _multiplicities(len(runs.sizes)) @ np.c_[runs.sums[:, first:end], runs.sizes]
+    means = totals[:, :-1] / totals[:, -1:]
+    return lambda part: means[:, part.start - first : part.stop - first]
 
 
 @functools.lru_cache(maxsize=4)

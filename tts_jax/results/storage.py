@@ -1,6 +1,7 @@
 """Results as netCDF files. They hold data only; `docs/results.md` gives the layout."""
 
 import json
+import math
 import os
 import tempfile
 import urllib.parse
@@ -14,6 +15,7 @@ from tts_jax.results.final import Leaves
 from tts_jax.results.predictions import Columns
 
 FORMAT_VERSION = 2
+CHUNK_ENTRIES = 2**16
 
 Contents = tuple[xr.Dataset, Leaves, dict[str, Any], dict[str, str], Columns]
 
@@ -88,9 +90,22 @@ def _write_group(path: Path, data: xr.Dataset, **options: Any) -> None:
     )
     # HDF5 has no checksum for text of varying length.
     variables = data.variables.items()
-    numeric = (name for name, x in variables if x.size and x.ndim and x.dtype.kind not in "OU")
-    checksums = {name: {"fletcher32": True} for name in numeric}
+    checksums = {
+        name: {"fletcher32": True, "chunksizes": _chunk(x.shape)}
+        for name, x in variables
+        if x.size and x.ndim and x.dtype.kind not in "OU"
+    }
     data.to_netcdf(path, engine="h5netcdf", encoding=checksums, **options)
+
+
+def _chunk(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Choose chunks that are contiguous in memory. HDF5's own are gathered entry by entry."""
+    lengths, room = list[int](), CHUNK_ENTRIES
+    for length in reversed(shape):
+        # Even parts, as the last chunk takes as much of the file as any.
+        lengths.append(math.ceil(length / math.ceil(length / room)))
+        room = max(room // length, 1)
+    return tuple(reversed(lengths))
 
 
 def _read_group(file: BinaryIO, group: str | None) -> xr.Dataset:
