@@ -14,9 +14,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
-import scipy.optimize
-import scipy.special
+import scipy  # it imports `optimize` on first use
 
 from tts_jax.theory import oracles
 from tts_jax.theory.limits import TheoryError

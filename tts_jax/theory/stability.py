@@ -11,8 +11,8 @@ root is an eigenvalue of that, so no window of instability is too narrow to be f
 from typing import Any
 
 import numpy as np
+import scipy  # it imports `optimize` on first use
 import scipy.linalg
-import scipy.optimize
 
 from tts_jax.theory.arguments import Setting, copies_of, read_model
 from tts_jax.theory.laws import Gaussian, Law
