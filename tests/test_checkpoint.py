@@ -77,6 +77,12 @@ def test_an_interrupted_study_ends_as_an_unbroken_one(path, options, samples):
     assert_same(resumed, sweep(**options))
 
 
+def test_the_same_study_is_probed_only_once(path, monkeypatch):
+    first = sweep(path)
+    monkeypatch.delattr(identity, "_probe")
+    assert_same(sweep(path), first)
+
+
 def test_a_finished_study_is_read_and_extended_without_being_redone(path, samples):
     def taken(**options):
         samples.clear()

@@ -15,10 +15,11 @@ from tts_jax._precision import float64_scope
 from tts_jax._warn import warn
 from tts_jax.engine.groups import Group
 from tts_jax.engine.programs import Programs
+from tts_jax.engine.runs import Runnable, study_devices
 from tts_jax.engine.scan import Vmapped
 from tts_jax.engine.sharing import varying_carry
 from tts_jax.engine.tracing import Program
-from tts_jax.engine.trial import difference, short_run
+from tts_jax.engine.trial import Outcome, difference, short_run
 from tts_jax.fusion import (
     MAX_INSTRUCTIONS,
     MAX_WIDTH,
@@ -186,10 +187,12 @@ class _Builder:
 
     def doubt(self, fused: Compiled) -> str | None:
         """Try GPU kernels on each device that may get a block, and say what went wrong."""
-        run = functools.partial(short_run, self.group, self.programs, self.along_settings)
-        pinned = isinstance(jax.config.values["jax_default_device"], jax.Device)
-        first, expected = default_device(), {}
-        for device in [first] if pinned else jax.local_devices(backend=first.platform):
+
+        def run(compiled: Compiled) -> Outcome:
+            return short_run(Runnable(self.group, self.programs, compiled, self.along_settings))
+
+        expected = {}
+        for device in study_devices():
             with float64_scope(), jax.default_device(device), jax.core.eval_context():
                 if device.device_kind not in expected:  # XLA would compile again for each
                     expected[device.device_kind] = run(self.scan(tuned=False))

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tts_jax.engine.backends import Compiled, choose, lanes_hold_settings
+from tts_jax.engine.backends import choose, lanes_hold_settings
 from tts_jax.engine.groups import Group
 from tts_jax.engine.programs import Programs
+from tts_jax.engine.runs import Runnable
 from tts_jax.fusion import origin
 
 # The metrics that a block holds until it ends: on a processor, and on an accelerator.
@@ -36,14 +37,10 @@ class Study:
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Runnable):
     """A group, ready to run."""
 
     study: Study
-    group: Group
-    programs: Programs
-    compiled: Compiled
-    along_settings: bool
 
     @property
     def size(self) -> Size:
@@ -80,7 +77,7 @@ def prepare(study: Study, group: Group, programs: Programs, backend: str, whole:
     """Pick a back end. `whole` is the size of the job of which this may be a part."""
     along_settings = lanes_hold_settings(backend, group, programs, whole)
     compiled = choose(backend, group, programs, along_settings, math.prod(whole) * study.steps)
-    return Job(study, group, programs, compiled, along_settings)
+    return Job(group, programs, compiled, along_settings, study)
 
 
 def cut(job: Job, shape: Size) -> list[Block]:

@@ -41,7 +41,7 @@ class CheckpointError(ValueError):
 
 
 class Identity(Protocol):
-    def as_data(self) -> dict[str, Any]: ...
+    def as_data(self, saved: dict[str, Any] | None) -> dict[str, Any]: ...
 
     def difference(self, saved: dict[str, Any]) -> str | None: ...
 
@@ -123,12 +123,11 @@ class Checkpoint:
                 for part in _split(block, [pieces[i] for i in near]):
                     inside = self._overlapping(np.reshape([pieces[i] for i in near], (-1, 7)), part)
                     self._pieces[part] = {i: pieces[i] for i in itertools.compress(near, inside)}
-            if size:
-                self._check_study(max(piece.step for piece in pieces.values()))
+            saved = self._checked_study(max(x.step for x in pieces.values())) if size else None
         # A step that this study does not record stays on offer if every run is past it.
         complete = self._recorded[self._recorded < min(map(self.reached, self._pieces))]
         arrays = _pack([self._seeds, np.union1d(complete, self._study.record)])
-        self._heading = json.dumps(self._identity.as_data()), arrays
+        self._heading = json.dumps(self._identity.as_data(saved)), arrays
         return list(self._pieces)
 
     def reached(self, block: Block) -> int:
@@ -191,7 +190,8 @@ class Checkpoint:
             raise self._refusal("is damaged")
         return {i: _Piece(*head) for i, *head in rows}
 
-    def _check_study(self, furthest: int) -> None:
+    def _checked_study(self, furthest: int) -> dict[str, Any]:
+        """Return the description in the file, unless this study cannot carry on from it."""
         seeds, self._recorded = _unpack(self._ask("SELECT arrays FROM study"))
         saved, study = json.loads(self._ask("SELECT description FROM study")), self._study
         if what := self._identity.difference(saved):
@@ -203,6 +203,7 @@ class Checkpoint:
             raise self._refusal(f"has reached step {reached:,}, and steps must be no less")
         for step in np.setdiff1d(study.record[study.record < furthest], self._recorded):
             raise self._refusal(f"passed step {step:,} without recording it, and record needs it")
+        return saved
 
     def _overlapping(self, heads: np.ndarray, block: Block) -> np.ndarray:
         ends = np.array(_bounds(block))

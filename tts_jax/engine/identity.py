@@ -21,9 +21,9 @@ import numpy as np
 from tts_jax.engine import jaxprs
 from tts_jax.engine.blocks import Job
 from tts_jax.engine.groups import Group, to_plain
-from tts_jax.engine.legs import Runs
 from tts_jax.engine.options import log_steps
 from tts_jax.engine.programs import Programs
+from tts_jax.engine.runs import Runs
 from tts_jax.engine.workers import on_a_thread
 from tts_jax.problems.base import Sealed
 from tts_jax.random import STREAM_VERSION
@@ -50,8 +50,11 @@ class Identity:
             self._facts |= _fields(job, "algorithm" + f" {i}" * (i > 0))
         self._traces = {installation(): [trace_digest(job.group, job.programs) for job in jobs]}
 
-    def as_data(self) -> dict[str, Any]:
+    def as_data(self, saved: dict[str, Any] | None) -> dict[str, Any]:
+        """Describe the study. `saved` is a description from which it does not differ."""
         steps = self._study.steps
+        if saved and saved["steps"] == steps and installation() in saved["traces"]:
+            return saved
         probe = self._probes(steps)
         return {"facts": self._facts, "traces": self._traces, "steps": steps, "probe": probe}
 

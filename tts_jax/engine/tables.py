@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from tts_jax.engine.blocks import Block, Job
-from tts_jax.engine.legs import Ending
+from tts_jax.engine.runs import Ending
 from tts_jax.results import tally
 from tts_jax.results.final import Leaves, gather_final
 from tts_jax.results.tally import Tally

@@ -1,12 +1,13 @@
 """A short run of a few hundred seeds, by which one back end is held against another."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tts_jax.engine.groups import Group
-from tts_jax.engine.programs import CHECK_EVERY, Programs
+from tts_jax.engine.programs import CHECK_EVERY
+from tts_jax.engine.runs import Runnable, Runs
 
 # These fill some blocks of GPU threads, and a part of one more. Large states get fewer.
 ROWS, LANES, MOST_ENTRIES = 2, 165, 2**22
@@ -20,40 +21,33 @@ STRAY_SHARE = 0.01
 
 
 class Outcome(NamedTuple):
-    """The metrics and iterates by name, and the lost runs, all over (rows, lanes, …)."""
+    """The metrics and iterates by name, and the lost runs, all over (settings, seeds, …)."""
 
     first: dict[str, np.ndarray]
     last: dict[str, np.ndarray]
     lost: np.ndarray
 
 
-def short_run(group: Group, programs: Programs, along_settings: bool, compiled: Any) -> Outcome:
-    """Call all five programs of a `Compiled`, for settings from all over the group."""
+def short_run(job: Runnable) -> Outcome:
+    """Call all five programs, for settings from all over the group."""
+    programs = job.programs
     largest = max(programs.advance.largest_array, programs.measure.largest_array, 1)
     lanes = max(2, min(LANES, MOST_ENTRIES // (ROWS * largest)))
-    grid, setting_axis = (ROWS, lanes), int(along_settings)
-    settings = np.linspace(0, len(group.positions) - 1, grid[setting_axis]).astype(int)
-    numbers = [
-        np.expand_dims(x[settings] if len(x) > 1 else x, 1 - setting_axis) for x in group.arrays
-    ]
-    seed = np.expand_dims(np.arange(grid[1 - setting_axis], dtype=np.int64), setting_axis)
-
-    def bind(name: str, *extra: np.ndarray) -> Any:
-        constants = [x[None, None] for x in getattr(programs, name).constants]
-        return getattr(compiled, name).bind(grid, *constants, *numbers, *extra)
-
+    shape = (lanes, ROWS) if job.along_settings else (ROWS, lanes)
+    settings = np.linspace(0, len(job.group.positions) - 1, shape[0]).astype(int).tolist()
+    runs = Runs(job, settings, np.arange(shape[1], dtype=np.int64), shape)
     paths = jax.tree.leaves_with_path(programs.finish.outputs)
     names = [*programs.metrics, *("final" + jax.tree_util.keystr(path) for path, _ in paths)]
-    advance, measure, finish = bind("advance", seed), bind("measure"), bind("finish")
 
     def read(carry: Any) -> dict[str, np.ndarray]:
-        return dict(zip(names, map(np.array, [*measure(*carry), *finish(*carry)]), strict=True))
+        values = [*np.moveaxis(runs.measure(carry), -1, 0), *runs.finish(carry).final]
+        return dict(zip(names, values, strict=True))
 
-    first = read(carry := bind("start", seed)())
-    for begin, end in zip((0, *STOPS), STOPS, strict=False):
-        carry = advance(*carry, np.array([[[begin, end, True]]], np.int64))
-    (lost,) = bind("audit")(*carry) if programs.unchecked else carry[-1:]
-    return Outcome(first, read(carry), np.array(lost))
+    first = read(carry := runs.start())
+    for begin, end in itertools.pairwise((0, *STOPS)):
+        carry = runs.advance(carry, begin, end, True)
+    lost = (runs.audit(carry) if programs.unchecked else carry)[-1]
+    return Outcome(first, read(carry), runs.fetch(lost))
 
 
 def difference(actual: Outcome, expected: Outcome) -> str | None:

@@ -24,6 +24,7 @@ from tts_jax._precision import float64_scope
 from tts_jax.engine.blocks import Block, Job, block_shape
 from tts_jax.engine.ledger import Ledger
 from tts_jax.engine.legs import Leg, run_block
+from tts_jax.engine.runs import study_devices
 from tts_jax.fusion import STACK_BYTES
 
 T = TypeVar("T")
@@ -42,8 +43,7 @@ class Threads:
     """This process. It uses every local device, unless the caller has set a default one."""
 
     def __init__(self) -> None:
-        chosen = jax.config.values["jax_default_device"]
-        self._devices = jax.local_devices() if chosen is None else [chosen]
+        self._devices = study_devices()
 
     def plan(self, job: Job) -> tuple[tuple[int, int], str]:
         """Return the shape of a job's blocks, and the back end that will run them."""
