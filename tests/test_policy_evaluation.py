@@ -194,6 +194,7 @@ def test_a_log_leads_to_the_lstd_solution(form):
     np.testing.assert_allclose(result.final["average"].mean(0), lstd, atol=3e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*still in a transient")  # in the decade before the fit
 def test_two_time_scale_tdc_converges_as_one_over_k():
     sgd = tts.TwoTimeScaleSGD(off_policy(), tts.PowerLaw(20, 1, 1000), tts.PowerLaw(2, 2 / 3, 1000))
     assert tts.run(sgd, steps=300_000, seeds=256).rate("error").slope == pytest.approx(-1, abs=0.15)

@@ -182,6 +182,7 @@ def test_the_solvers_for_large_mdps_agree_with_the_dense_ones(build, monkeypatch
     assert found[0]["gap"] == pytest.approx(problem.optimal_value - value)
 
 
+@pytest.mark.filterwarnings("ignore:.*still in a transient")  # in the decade before the fit
 def test_the_regularised_gap_falls_as_one_over_k():
     problem = PROBLEMS["regularised"]()
     sgd = tts.TwoTimeScaleSGD(problem, tts.PowerLaw(30, 1, 1500), tts.PowerLaw(10, 2 / 3, 1000))
