@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import re
@@ -22,7 +23,7 @@ import workloads
 from workloads import seconds
 
 import tts_jax as tts
-from tts_jax.engine.legs import Runs
+from tts_jax.engine.runs import Runs
 
 SETTINGS, PLANNED = 32, 10_000
 MOST_FOR_METRICS, MOST_FOR_PLANNING, MOST_FOR_FIRST_RESULT = 0.25, 3, 4
@@ -161,12 +162,12 @@ def planning(seed: int) -> list[str]:
             tts.sweep(lambda x: case.algorithm(problem, x), axes, steps=1, seeds=1, record=[1])
 
         sweep(1000)
-        taken = seconds(lambda: sweep(PLANNED))
+        taken = seconds(functools.partial(sweep, PLANNED))
         tracemalloc.start()
         sweep(1000)
         peak = tracemalloc.get_traced_memory()[1] / 1e6
         tracemalloc.stop()
-        own = sum(x.nbytes for x in jax.tree.leaves(problem)) / 1e6
+        own = sum(leaf.nbytes for leaf in jax.tree.leaves(problem)) / 1e6
         row(title, size, f"{taken:.1f}", f"{own:.0f}", f"{peak:.0f}")
         missed += [f"planning {title}: {taken:.1f} s"] * (taken > MOST_FOR_PLANNING)
         missed += [f"planning {title}: {peak:.0f} MB"] * (peak > 4 * own + 50)

@@ -1,4 +1,4 @@
-"""Time what surrounds the loop: starting, planning, analysis, Ctrl-C, and memory."""
+"""Time what surrounds the loop: short studies, the analysis of large ones, Ctrl-C, and memory."""
 
 import signal
 import subprocess
@@ -69,10 +69,6 @@ def timed(title: str, work, repeats: int = 1) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", tts.RateWarning)
     print("| Work, on all cores | Cost |\n|---|---|")
-    first = 'tts.run(workloads.lqr(critic="whitened"), steps=10**4, seeds=256)'
-    timed(
-        "New process to first result: LQR, 256 seeds x 1e4 steps", lambda: python(first).wait(), 2
-    )
     timed("A warm run of LQR, 64 seeds x 100 steps", lambda: tts.run(lqr(), steps=100, seeds=64), 4)
 
     def sweep(settings: int, seeds: int, steps: int) -> tts.Result:
@@ -80,7 +76,6 @@ if __name__ == "__main__":
         return tts.sweep(lambda step_size: lsa(2, step_size), axes, steps=steps, seeds=seeds)
 
     timed("Sweep of LSA, 64 settings x 256 seeds x 1e4 steps", lambda: sweep(64, 256, 10**4), 2)
-    timed("Sweep of LSA, 10,000 settings x 1 seed x 1e4 steps", lambda: sweep(10**4, 1, 10**4), 2)
     grid = sweep(1000, 1000, 1000)
     with tempfile.TemporaryDirectory() as folder:
         for name, work in {

@@ -1,5 +1,7 @@
 """Time problems as users write them, with `jax.random`, against their own plain `vmap(scan)`."""
 
+import statistics
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,17 +101,17 @@ def plain(algorithm: tts.Algorithm, steps: int) -> float:
         return seconds(lambda: jax.block_until_ready(runs(keys)), 4) / (steps * SEEDS) * 1e9
 
 
-def fused(algorithm: tts.Algorithm, steps: int) -> float:
+def ours(algorithm: tts.Algorithm, steps: int, backend: str) -> float:
     def study() -> None:
-        tts.run(algorithm, steps=steps, seeds=SEEDS, backend="fused", progress=False)
+        tts.run(algorithm, steps=steps, seeds=SEEDS, backend=backend, progress=False)
 
     return seconds(study, 4) / (steps * SEEDS) * 1e9
 
 
 def compare() -> list[str]:
     """Print the table, and return the targets that were missed."""
-    missed = []
-    print("| A user's problem | fused | its own plain JAX |\n|---|---|---|")
+    missed, ratios = [], []
+    print("| A user's problem | fused | scan | its own plain JAX |\n|---|---|---|---|")
     for title, problem in {
         "Gaussian noise and `jax.grad`": Quadratic(),
         "`switch` and an inner loop": Switching(),
@@ -118,8 +120,13 @@ def compare() -> list[str]:
     }.items():
         steps = tts.PowerLaw(1, 1, 100), tts.PowerLaw(1, 2 / 3, 100)
         algorithm = tts.TwoTimeScaleSGD(problem, *steps)
-        ours, theirs = fused(algorithm, 20_000), plain(algorithm, 1000)
-        print(f"| {title} | {ours:.1f} | {theirs:.0f} ({theirs / ours:.1f}x) |", flush=True)
-        if theirs < 3 * ours:
-            missed.append(f"{title}: under 3x plain JAX")
-    return missed
+        fused, scan = ours(algorithm, 20_000, "fused"), ours(algorithm, 2000, "scan")
+        theirs = plain(algorithm, 1000)
+        ratios.append(theirs / fused)
+        cells = title, f"{fused:.1f}", f"{scan:.0f}", f"{theirs:.0f} ({ratios[-1]:.1f}x)"
+        print("|", " | ".join(cells), "|", flush=True)
+        missed += [f"{title}: under 3x plain JAX"] * (ratios[-1] < 3)
+        missed += [f"{title}: scan is slower than plain JAX"] * (scan > theirs)
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nThe geometric mean of those speed-ups is {mean:.1f}.")
+    return missed + ["Users' problems: under 5x plain JAX in the mean"] * (mean < 5)
