@@ -29,6 +29,7 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/breadth.py
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/precision.py
