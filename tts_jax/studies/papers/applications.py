@@ -66,7 +66,9 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     )
     found, settings, drawn = [], cases(), collections.defaultdict(list)
     for name, case in settings.items():
-        result = tts.run(case.algorithm, steps=steps, seeds=seeds, metrics=case.metric)
+        result = tts.run(
+            case.algorithm, steps=steps, seeds=seeds, metrics=case.metric, progress=False
+        )
         ax, band = axes[case.panel], result.band().sel(step=slice(100, None))
         label, index = (name, len(ax.lines) + 2) if case.panel == 3 else ("actor-critic", 0)
         figures.curve(ax, band, label, figures.series(index))
@@ -78,7 +80,9 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     for (ax, exponent), bands in drawn.items():
         figures.guide(ax, exponent, xr.concat(bands, "method").max("method"))
 
-    stuck = tts.run(printed(settings["LQR"].algorithm), steps=steps, seeds=128, metrics="gap")
+    stuck = tts.run(
+        printed(settings["LQR"].algorithm), steps=steps, seeds=128, metrics="gap", progress=False
+    )
     band = stuck.band(survivors=True).sel(step=slice(100, None))
     figures.curve(axes[1], band, "with (76) as printed", figures.series(1))
     figures.finish(figure, 5)

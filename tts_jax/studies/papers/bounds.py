@@ -44,7 +44,7 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     t = xr.DataArray(np.unique(np.geomspace(1, steps, 400).round().astype(int)), dims="step")
     t, found, excess = t.assign_coords(step=t), [], []
     for ax, (name, lsa) in zip(axes, lsas.items(), strict=True):
-        result = tts.run(lsa, steps=steps, seeds=seeds, metrics="error")
+        result = tts.run(lsa, steps=steps, seeds=seeds, metrics="error", progress=False)
         exact = theory.exact_mse(lsa, t.values)
         upper = theory.mse_bound(lsa, t.values, kind="paper")
         excess.append((exact["error"] / upper).max().item())

@@ -73,7 +73,7 @@ class Claim:
             return f"{self.quantity} ≤ {self.most:.3g}"
         if math.isinf(self.most):
             return f"{self.quantity} ≥ {self.least:.3g}"
-        return f"{self.quantity} from {self.least:.3g} to {self.most:.3g}"
+        return f"{self.quantity} between {self.least:.3g} and {self.most:.3g}"
 
     @property
     def measured(self) -> str:

@@ -29,6 +29,7 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
         steps=steps,
         seeds=seeds,
         metrics="last_error",
+        progress=False,
     )
     constant = tts.sweep(
         lambda step_size: tts.LSA(linear, step_size),
@@ -36,6 +37,7 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
         steps=steps,
         seeds=seeds,
         metrics="error",
+        progress=False,
     )
     error, slope = r"$\mathrm{{E}}\,\|{}\theta_t - \theta^*\|^2$", "slope of the last decade"
     axes = figures.panels(

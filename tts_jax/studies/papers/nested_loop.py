@@ -51,7 +51,7 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     )
     problem = tts.catalog.paper_lqr(initial_gain=INITIAL_GAIN, critic="implicit")
     make = functools.partial(build, problem)
-    sweep = functools.partial(tts.sweep, steps=SAMPLES, metrics="gap")
+    sweep = functools.partial(tts.sweep, steps=SAMPLES, metrics="gap", progress=False)
     search = sweep(make, {"critic_steps": CRITIC_STEPS, **GRID}, seeds=pilots, record=[SAMPLES])
     best = {name: search.sel(critic_steps=name).best() for name in CRITIC_STEPS}
 
@@ -64,7 +64,12 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     )
     record = np.unique([*np.geomspace(10, long_steps, 41).round().astype(int), FLAT_FROM, SAMPLES])
     long = tts.run(
-        scored("online", "shared"), steps=long_steps, seeds=long_seeds, record=record, metrics="gap"
+        scored("online", "shared"),
+        steps=long_steps,
+        seeds=long_seeds,
+        record=record,
+        metrics="gap",
+        progress=False,
     )
     _draw(figure, search, scores, long)
 

@@ -54,7 +54,9 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     slopes.set(xscale="linear", yscale="linear", xticks=range(3), xticklabels=ROWS)
     found = []
     for i, (ax, (structure, row)) in enumerate(zip(curves, ROWS.items(), strict=True)):
-        result = tts.run(build(structure), steps=steps, seeds=seeds, metrics=row.metric)
+        result = tts.run(
+            build(structure), steps=steps, seeds=seeds, metrics=row.metric, progress=False
+        )
         band, exponent = result.band().sel(step=slice(100, None)), RATES[structure][0]
         figures.curve(ax, band, None, figures.series(i))
         figures.guide(ax, exponent, band)

@@ -27,7 +27,9 @@ def asymptote(b: float, steps: xr.DataArray) -> xr.DataArray:
 
 def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     steps, seeds = (10**5, 512) if quick else (10**6, 2048)
-    grid = tts.sweep(build, {"b": EXPONENTS}, steps=steps, seeds=seeds, metrics="error")
+    grid = tts.sweep(
+        build, {"b": EXPONENTS}, steps=steps, seeds=seeds, metrics="error", progress=False
+    )
 
     error = r"$\mathrm{E}\,\theta_k^2$"
     curves, scaled = figures.panels(

@@ -44,7 +44,7 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     found, labels = [], {"error": "average", "last_error": "last iterate"}
     for ax, (name, case) in zip(axes, CASES.items(), strict=True):
         lsa, (steps, seeds) = build(case), (10**5, 1024) if quick else (case.steps, 4096)
-        result = tts.run(lsa, steps=steps, seeds=seeds, metrics=list(labels))
+        result = tts.run(lsa, steps=steps, seeds=seeds, metrics=list(labels), progress=False)
         for i, (metric, label) in enumerate(labels.items()):
             figures.curve(ax, result.band(metric), label, figures.series(i) | figures.DOTS)
         exact = theory.exact_mse(lsa, result.data["step"].values)

@@ -31,7 +31,9 @@ def build(tuner: dict, noise: float) -> tts.HalvingLSA:
 def run(figure: Figure, quick: bool) -> list[claims.Claim]:
     axes = {"tuner": TUNERS, "noise": NOISES}
     seeds = 1024 if quick else 4096
-    grid = tts.sweep(build, axes, steps=STEPS, seeds=seeds, metrics=["error", "step_size"])
+    grid = tts.sweep(
+        build, axes, steps=STEPS, seeds=seeds, metrics=["error", "step_size"], progress=False
+    )
     problems = [tts.catalog.noisy_rotation(noise) for noise in NOISES]
     limits = xr.DataArray(list(map(theory.max_step_size, problems)), {"noise": NOISES})
     _draw(figure, grid.data, limits)
