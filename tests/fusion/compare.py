@@ -77,10 +77,10 @@ def primitives(jaxpr):
     return names
 
 
-def fused(function, *arrays, varying=None, width=None):
+def fused(function, *arrays, varying=None, **options):
     """Run one call per lane. An input that does not vary is spread over rows instead."""
     varying = varying or [True] * len(arrays)
-    kernel = Kernel(trace(function, *arrays), varying, width=width)
+    kernel = Kernel(trace(function, *arrays), varying, **options)
     count = len(arrays[0])
     if not any(varying):
         return [x[:, 0] for x in kernel.bind((count, 1))(*(x[:, None] for x in arrays))]
@@ -105,13 +105,15 @@ def assert_same(actual, expected, ulps=0):
         np.testing.assert_allclose(ours, theirs, rtol=ulps * info.eps, atol=info.tiny)
 
 
-def check(function, *arrays, ulps=0):
+def check(function, *arrays, ulps=0, **options):
     """Compare with JAX as vectors, as scalars, and with the first input alone shared."""
     expected = reference(function, *arrays)
-    assert_same(fused(function, *arrays, width=8), expected, ulps)
-    assert_same(fused(function, *arrays, varying=[False] * len(arrays), width=1), expected, ulps)
+    assert_same(fused(function, *arrays, width=8, **options), expected, ulps)
+    assert_same(
+        fused(function, *arrays, varying=[False] * len(arrays), width=1, **options), expected, ulps
+    )
     if len(arrays) > 1:
         arrays = [np.broadcast_to(arrays[0][-1], arrays[0].shape), *arrays[1:]]
         varying = [False] + [True] * (len(arrays) - 1)
-        mixed = fused(function, *arrays, varying=varying, width=4)
+        mixed = fused(function, *arrays, varying=varying, width=4, **options)
         assert_same(mixed, reference(function, *arrays), ulps)

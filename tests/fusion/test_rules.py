@@ -20,6 +20,14 @@ def test_rule_agrees_with_jax(name):
     check(function, *arrays, ulps=ulps)
 
 
+@pytest.mark.parametrize(
+    "name", [name for name, make in CASES.items() if any(x.ndim > 1 for x in make()[1])]
+)
+def test_rule_agrees_with_jax_in_loops(name):
+    function, arrays, ulps = CASES[name]()
+    check(function, *arrays, ulps=ulps, longest_unrolled=1)
+
+
 def test_every_rule_has_a_case():
     used = set()
     for make in CASES.values():

@@ -6,14 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal
 
-# The parameter that holds each kind of call's body. Derivatives have been taken by now.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+from tts_jax.fusion import CALLS
 
 
 @dataclass(eq=False)

@@ -9,8 +9,8 @@ from typing import Any
 
 from jax.extend.core import Literal
 
-from tts_jax.engine.dataflow import CALLS
 from tts_jax.engine.programs import Programs
+from tts_jax.fusion import CALLS
 
 
 def varying_carry(programs: Programs, numbers: Sequence[bool], seed: bool) -> list[bool]:

@@ -26,10 +26,11 @@ from tts_jax.fusion import launcher
 from tts_jax.fusion import rules as _rules  # noqa: F401  (fills the table of rules)
 from tts_jax.fusion.emitter import TooLargeError, UnsupportedError
 from tts_jax.fusion.gpu_kernel import GpuKernel, LanesLast, default_device
-from tts_jax.fusion.in_place import origin
+from tts_jax.fusion.in_place import CALLS, origin
 from tts_jax.fusion.kernel import MAX_INSTRUCTIONS, MAX_WIDTH, STACK_BYTES, Kernel
 
 __all__ = [
+    "CALLS",
     "MAX_INSTRUCTIONS",
     "MAX_WIDTH",
     "STACK_BYTES",

@@ -58,6 +58,10 @@ def llvm_type(dtype: np.dtype, varying: bool) -> str:
     return f"<{WIDTH} x {TYPES[dtype]}>" if varying else TYPES[dtype]
 
 
+def stored_type(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.uint8) if dtype == BOOL else dtype
+
+
 def constant(number: Any, dtype: DTypeLike) -> Value:
     exact = np.asarray(number).astype(dtype)
     if exact.dtype.kind == "f":  # LLVM spells every float as the bits of a double
@@ -82,12 +86,19 @@ class Emitter:
         self.stack: list[str] = []  # the `alloca` lines, which go first
         self.helpers: dict[str, Callable[[int], str]] = {}  # other functions' text, given the width
         self.active: Value | None = None  # the lanes that this code is for, unless it is for all
-        self.lane_by_lane_count = self._names = 0
+        self.lane_by_lane_count = self.long_bytes = self._names = 0
         self._forget()
 
     def _forget(self) -> None:
         self._computed: dict[str, str] = {}  # in the current block: instruction -> register
         self.contents: dict[str, dict[Any, Value]] = defaultdict(dict)  # and what memory holds
+
+    def is_long(self, shape: Sequence[int]) -> bool:
+        """Tell whether such an array is looped over, not unrolled. See `LoopingEmitter`."""
+        return False
+
+    def touch(self, pointer: str | None, writing: bool) -> None:
+        """Announce that scalar code is about to use some memory."""
 
     def op(self, name: str, *operands: Value | float, dtype: DTypeLike | None = None) -> Value:
         """Emit an operation from the table. Plain numbers take the type of the last value."""
@@ -110,7 +121,7 @@ class Emitter:
             template = f"call {function}({', '.join(map(str, values))})"
         if not (varying and name in LANE_BY_LANE):
             return Value(self.compute(template.format(*values, out=result)), out, varying)
-        helper = f"@{name}.{like}.{out}"
+        helper = f"@{name}.{like}.{out}.{WIDTH}"
         inputs = [Value(f"%x{i}", x.dtype, True) for i, x in enumerate(values)]
         text = (
             f"define internal {result} {helper}({', '.join(map(str, inputs))}) #0 {{\n"
@@ -175,8 +186,9 @@ class Emitter:
     def lane_numbers(self) -> Value:
         return Value(self.compute(f"call {llvm_type(INDEX, True)} @llvm.stepvector()"), INDEX, True)
 
-    def reserve(self, kind: str) -> str:
-        """Return a pointer to room on the stack."""
+    def reserve(self, kind: str, long_bytes: int = 0) -> str:
+        """Return a pointer to room on the stack. Say what a lane takes, if it may be much."""
+        self.long_bytes += long_bytes
         self.stack.append(f"%{(name := self.new_name())} = alloca {kind}")
         return "%" + name
 
@@ -233,6 +245,35 @@ class Emitter:
         yield
         self.active = outer
 
+    @contextlib.contextmanager
+    def counting(self, count: int | Value) -> Iterator[Value]:
+        """Emit a loop that runs at least once, and carries nothing but its counter."""
+        if count == 1:
+            yield constant(0, INDEX)
+            return
+        counter, again, done = self.reserve("i64"), self.new_name(), self.new_name()
+        self.write(f"store i64 0, ptr {counter}")
+        self.jump(again)
+        self.start_block(again)
+        yield (i := Value(self.assign(f"load i64, ptr {counter}"), INDEX))
+        self.write(f"store {(following := self.op('add', i, 1))}, ptr {counter}")
+        self.branch_if_any(self.op("ne", following, count), again, done)
+        self.start_block(done)
+
+    @contextlib.contextmanager
+    def with_lanes(self, width: int) -> Iterator[None]:
+        """Emit code whose vectors have a width of their own."""
+        begins, helpers, self.helpers = (len(self.lines), len(self.stack)), self.helpers, {}
+        self._forget()
+        yield
+        self._forget()
+        for lines, begin in zip((self.lines, self.stack), begins, strict=True):
+            lines[begin:] = [line.replace(WIDTH, str(width)) for line in lines[begin:]]
+        for name, define in self.helpers.items():
+            text = define(width).replace(WIDTH, str(width))
+            helpers[name.replace(WIDTH, str(width))] = lambda _, text=text: text  # type: ignore[misc]
+        self.helpers = helpers
+
     def start_block(self, label: str) -> None:
         self.write(f"{label}:")
         self._forget()
@@ -240,18 +281,19 @@ class Emitter:
     def text(self, module: str, width: int, **fields: str) -> str:
         """Fill in a template that has places for the `body` and the `helpers`."""
         body = "\n".join(self.stack + self.lines)
-        helpers = "\n".join(define(width) for define in self.helpers.values())
+        named = {name.replace(WIDTH, str(width)): define for name, define in self.helpers.items()}
+        helpers = "\n".join(define(width) for define in named.values())
         return module.format(body=body, helpers=helpers, **fields).replace(WIDTH, str(width))
 
     def vector_count(self) -> int:
         """Return how many of the lines work on all lanes."""
         return sum(WIDTH in line for line in self.lines)
 
-    def bookmark(self) -> tuple[int, int, int]:
-        return len(self.lines), len(self.stack), self.lane_by_lane_count
+    def bookmark(self) -> tuple[int, ...]:
+        return len(self.lines), len(self.stack), self.lane_by_lane_count, self.long_bytes
 
-    def rewind(self, bookmark: tuple[int, int, int]) -> None:
+    def rewind(self, bookmark: tuple[int, ...]) -> None:
         """Forget everything emitted since the bookmark."""
-        lines, stack, self.lane_by_lane_count = bookmark
+        lines, stack, self.lane_by_lane_count, self.long_bytes = bookmark
         del self.lines[lines:], self.stack[stack:]
         self._forget()

@@ -12,7 +12,14 @@ from jax.extend.core import Literal
 from tts_jax.fusion.memory import SMALL
 
 _OF_THE_FIRST = ("scatter", "dynamic_update_slice", "copy", "reshape", "convert_element_type")
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# The parameter that holds each kind of call's body. Derivatives have been taken by now.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
 
 
 def origin(jaxpr: Any, output: int) -> int | None:
@@ -38,8 +45,8 @@ def _source(equation: Any, output: int) -> Any:
         bodies, operands = params["branches"], operands[1:]
     elif name == "while":
         bodies, operands = [params["body_jaxpr"]], operands[params["cond_nconsts"] :]
-    elif name == "scan" or name in _CALLS:
-        bodies = [params[_CALLS.get(name, "jaxpr")]]
+    elif name == "scan" or name in CALLS:
+        bodies = [params[CALLS.get(name, "jaxpr")]]
     else:
         return None
     found = [None if (i := origin(body, output)) is None else operands[i] for body in bodies]

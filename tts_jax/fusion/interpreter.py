@@ -3,12 +3,11 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from tts_jax.fusion.emitter import (
     TYPES,
@@ -18,8 +17,10 @@ from tts_jax.fusion.emitter import (
     constant,
     each,
 )
-from tts_jax.fusion.in_place import readers_first
-from tts_jax.fusion.memory import Memory, Operand, loaded
+from tts_jax.fusion.formulas import Formula
+from tts_jax.fusion.memory import Memory, Operand, loaded, stored
+from tts_jax.fusion.schedule import flatten, stages
+from tts_jax.fusion.scope import Scope
 
 
 class Rule(NamedTuple):
@@ -28,6 +29,7 @@ class Rule(NamedTuple):
 
 
 RULES: dict[str, Rule] = {}
+LOOP_RULES: dict[str, Callable[..., Any]] = {}
 
 # Hints to XLA that do not change what is computed. A rule must name every other parameter,
 # so a parameter that a later JAX adds is refused, never overlooked.
@@ -49,51 +51,43 @@ def rule(*primitives: str, takes_memory: bool = False) -> Callable[[Any], Any]:
     return register
 
 
-class _Scope:
-    """The variables of one jaxpr, and for how long each piece of memory is needed."""
+def loop_rule(*primitives: str) -> Callable[[Any], Any]:
+    """Register a rule for long arrays. Its operands and its results may be formulas too.
 
-    def __init__(self, emit: Emitter, uses: Sequence[Sequence[Any]]):
-        self._emit = emit
-        self._last_use = {id(atom): time for time, atoms in enumerate(uses) for atom in atoms}
-        self._known: dict[Any, Operand] = {}
-        self._owned: set[str] = set()
-        self._needed_until: dict[str, int] = {}
+    It may return `NotImplemented`, and the primitive is then unrolled.
+    """
 
-    def bind(self, variables: Sequence[Any], operands: Sequence[Operand]) -> None:
-        for variable, x in zip(variables, operands, strict=True):
-            self._known[variable] = x
-            if isinstance(x, Memory):
-                times = self._needed_until.get(x.pointer, -1), self._last_use.get(id(variable), -1)
-                self._needed_until[x.pointer] = max(times)
-                if x.writable:
-                    self._owned.add(x.pointer)
+    def register(lower: Callable[..., Any]) -> Callable[..., Any]:
+        LOOP_RULES.update(dict.fromkeys(primitives, lower))
+        return lower
 
-    def read(self, atom: Any, time: int) -> Operand:
-        if isinstance(atom, Literal):
-            return _constants(self._emit, atom.val, atom.aval)
-        if isinstance(x := self._known[atom], Memory):
-            free = x.pointer in self._owned and self._needed_until[x.pointer] <= time
-            return replace(x, writable=free)
-        return x
+    return register
 
 
-def evaluate(emit: Emitter, closed: ClosedJaxpr, arguments: Sequence[Operand]) -> list[Operand]:
-    """Emit the instructions of a jaxpr and return its outputs."""
-    jaxpr = closed.jaxpr
-    equations = readers_first(_needed(jaxpr))
-    scope = _Scope(emit, [*(equation.invars for equation in equations), jaxpr.outvars])
-    scope.bind(jaxpr.invars, arguments)
-    for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
-        scope.bind([variable], [_constants(emit, value, variable.aval)])
-    for time, equation in enumerate(equations):
-        try:
-            results = _apply(emit, equation, [scope.read(atom, time) for atom in equation.invars])
-        except UnsupportedError as error:
-            if str(error).startswith("`"):  # an inner equation has named itself
-                raise
-            raise type(error)(f"`{equation.primitive.name}` with {error}") from error
-        scope.bind(equation.outvars, results)
-    return [scope.read(atom, len(equations)) for atom in jaxpr.outvars]
+def evaluate(
+    emit: Emitter, closed: ClosedJaxpr, arguments: Sequence[Operand], homes: Sequence[Operand] = ()
+) -> list[Operand]:
+    """Emit the instructions of a jaxpr and return its outputs.
+
+    The caller may say in `homes` where it will put the first of them. A long one may go straight
+    there.
+    """
+    inputs, equations, outputs, constants = flatten(closed)
+    groups = stages(equations, emit.is_long)
+    scope = Scope(emit, [e.invars for group in groups for e in group], outputs, homes)
+    scope.bind(inputs, arguments)
+    scope.bind(list(constants), [_constants(emit, x, name.aval) for name, x in constants.items()])
+    for group in groups:
+        for equation in group:
+            try:
+                results = _apply(emit, equation, scope)
+            except UnsupportedError as error:
+                if str(error).startswith("`"):  # an inner equation has named itself
+                    raise
+                raise type(error)(f"`{equation.primitive.name}` with {error}") from error
+            scope.advance(equation.outvars, results)
+        scope.settle(everything=group is groups[-1])
+    return scope.operands(outputs)
 
 
 def element_type(aval: Any) -> np.dtype:
@@ -105,42 +99,44 @@ def element_type(aval: Any) -> np.dtype:
     return aval.dtype
 
 
-def _apply(emit: Emitter, equation: JaxprEqn, operands: list[Operand]) -> list[Operand]:
+def _apply(emit: Emitter, equation: JaxprEqn, scope: Scope) -> list[Operand | Formula]:
     name = equation.primitive.name
     if name not in RULES:
         raise UnsupportedError(f"`{name}`")
-    lower, takes_memory = RULES[name]
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
-    if not takes_memory:
-        emit.check_size(sum(math.prod(aval.shape) for aval in outputs))
     dtypes = [element_type(aval) for aval in outputs]
     if not equation.effects and all(0 in aval.shape for aval in outputs):
         return [np.empty(aval.shape, object) for aval in outputs]
 
     parameters = {key: value for key, value in equation.params.items() if key not in HINTS}
+    avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
     try:
-        results = lower(emit, *(operands if takes_memory else map(loaded, operands)), **parameters)
+        results = NotImplemented
+        if name in LOOP_RULES and any(emit.is_long(aval.shape) for aval in avals):
+            results = LOOP_RULES[name](emit, *map(scope.read, equation.invars), **parameters)
+        if results is NotImplemented:
+            lower, takes_memory = RULES[name]
+            if not takes_memory:
+                emit.check_size(sum(math.prod(aval.shape) for aval in outputs))
+            operands = scope.operands(equation.invars)
+            results = lower(
+                emit, *(operands if takes_memory else map(loaded, operands)), **parameters
+            )
     except (TypeError, ValueError) as error:
         raise UnsupportedError(f"arguments that its rule does not cover ({error})") from error
 
-    results = results if isinstance(results, list) else [results]
-    results = [x if isinstance(x, Memory) else np.asarray(x, object) for x in results]
+    results = [_plainest(emit, x) for x in (results if isinstance(results, list) else [results])]
     for result, aval, dtype in zip(results, outputs, dtypes, strict=True):
-        elements = [result] if isinstance(result, Memory) else result.flat
+        elements = result.flat if isinstance(result, np.ndarray) else [result]
         if result.shape != aval.shape or any(x.dtype != dtype for x in elements):
             raise UnsupportedError(f"a result of type {aval.str_short()}")
     return results
 
 
-def _needed(jaxpr: Any) -> list[JaxprEqn]:
-    """Return the equations that an output or a side effect depends on."""
-    live = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
-    needed = []
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or live.intersection(equation.outvars):
-            live.update(atom for atom in equation.invars if not isinstance(atom, Literal))
-            needed.append(equation)
-    return needed[::-1]
+def _plainest(emit: Emitter, x: Any) -> Operand | Formula:
+    if not isinstance(x, Formula):
+        return x if isinstance(x, Memory) else np.asarray(x, object)
+    return Memory.viewed_by(emit, x) or (x if emit.is_long(x.shape) else stored(emit, [x])[0])
 
 
 def _constants(emit: Emitter, array: Any, aval: Any) -> Values:

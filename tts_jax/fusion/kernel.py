@@ -11,8 +11,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from tts_jax.fusion import native
-from tts_jax.fusion.emitter import INDEX, WIDTH, Emitter, Value, constant
+from tts_jax.fusion.emitter import INDEX, WIDTH, Emitter, TooLargeError, Value, constant
 from tts_jax.fusion.interpreter import element_type
+from tts_jax.fusion.looping import LoopingEmitter
 from tts_jax.fusion.memory import Memory, Operand
 from tts_jax.fusion.rules.control import repeat
 from tts_jax.fusion.signature import Signature, lanes_last, lanes_second
@@ -57,10 +58,25 @@ class Kernel:
         width: int | None = None,
         donated: Collection[int] = (),
         alike: Collection[int] = (),
+        longest_unrolled: int | None = None,
     ):
-        self._signature, emit = Signature(jaxpr, varying, donated, alike), Emitter(limit)
-        _emit_tiles(emit, self._signature)
+        self.loops = longest_unrolled is not None
+        emit = (
+            Emitter(limit) if longest_unrolled is None else LoopingEmitter(limit, longest_unrolled)
+        )
+        self._signature = signature = Signature(jaxpr, varying, donated, alike)
+        outputs = range(len(varying), len(varying) + len(signature.outputs))
+        avals = signature.inputs + signature.outputs
+        self._by_run = set(signature.in_place.values())  # each run's part of these is contiguous
+        self._by_run |= {
+            i
+            for i, aval in enumerate(avals)
+            if emit.is_long(aval.shape) and (i in outputs or varying[i])
+        }
+        _emit_tiles(emit, signature, self._by_run)
         self.width = width or _width_for(emit)
+        if emit.long_bytes * self.width > STACK_BYTES // 2:
+            raise TooLargeError(f"arrays of over {STACK_BYTES // 2**21} MB in all")
         self.cost = _cost(emit, self.width)
         self._text = emit.text(_MODULE, self.width)
         self._function: Any = None
@@ -77,12 +93,13 @@ class Kernel:
 
         def lay_out(i: int, x: Any) -> np.ndarray:
             signature.check(i, x := np.asarray(x), grid)
-            if i in signature.in_place.values():
-                return np.require(x if len(x) == rows else x.repeat(rows, 0), None, ["C", "A", "W"])
-            if signature.varying[i] and padded > lanes:
+            updated = i in signature.in_place.values()
+            if signature.varying[i] and padded > lanes and (self.loops or not updated):
                 x = x.take(range(padded), axis=1, mode="clip")
+            if updated:
+                return np.require(x if len(x) == rows else x.repeat(rows, 0), None, ["C", "A", "W"])
             # Lanes go last. An output of a kernel has them there already, and is not copied.
-            return np.ascontiguousarray(lanes_last(x))
+            return np.ascontiguousarray(x if i in self._by_run else lanes_last(x))
 
         assert all(i >= len(fixed) for i in signature.in_place.values())
         bound = [lay_out(i, x) for i, x in enumerate(fixed)]
@@ -90,23 +107,24 @@ class Kernel:
 
         def call(*others: Any, keep_alive: object = bound) -> list[np.ndarray]:
             inputs = [lay_out(i, x) for i, x in zip(free, others, strict=True)]
-            outputs = [
-                inputs[signature.in_place[i] - len(fixed)]
-                if i in signature.in_place
-                else np.empty((rows, *aval.shape, padded), aval.dtype)
-                for i, aval in enumerate(signature.outputs)
-            ]
+            outputs, results = [], []
+            for i, aval in enumerate(signature.outputs):
+                if i in signature.in_place:
+                    outputs.append(result := inputs[signature.in_place[i] - len(fixed)])
+                elif len(signature.inputs) + i in self._by_run:
+                    outputs.append(result := np.empty((rows, padded, *aval.shape), aval.dtype))
+                else:
+                    outputs.append(np.empty((rows, *aval.shape, padded), aval.dtype))
+                    result = lanes_second(outputs[-1])
+                results.append(result[:, :lanes])
             table = np.array(bound_entries + _entries(inputs + outputs), np.int64)
-            self._function(table.ctypes.data, rows, padded, lanes - 1)
-            return [
-                x if i in signature.in_place else lanes_second(x[..., :lanes])
-                for i, x in enumerate(outputs)
-            ]
+            self._function(table.ctypes.data, rows, padded, (padded if self.loops else lanes) - 1)
+            return results
 
         return call
 
 
-def _emit_tiles(emit: Emitter, signature: Signature) -> None:
+def _emit_tiles(emit: Emitter, signature: Signature, by_run: Collection[int]) -> None:
     op, width = emit.op, Value(WIDTH, INDEX)
     tiles_per_row = op("quotient", _LANES, width)
 
@@ -115,7 +133,7 @@ def _emit_tiles(emit: Emitter, signature: Signature) -> None:
         lane = op("mul", op("remainder", number, tiles_per_row), width)
 
         def locate(i: int, aval: Any, varying: bool) -> Memory:
-            if i in signature.in_place.values():
+            if i in by_run:
                 return _locate_rows(emit, i, aval, row, lane)
             return _locate(emit, i, aval, varying, row, lane)
 

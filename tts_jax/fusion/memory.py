@@ -2,18 +2,31 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from tts_jax.fusion.emitter import BOOL, INDEX, WIDTH, Emitter, Value, Values, constant, llvm_type
+from tts_jax.fusion.emitter import (
+    INDEX,
+    WIDTH,
+    Emitter,
+    Value,
+    Values,
+    constant,
+    llvm_type,
+    stored_type,
+)
+from tts_jax.fusion.formulas import Access, Formula, strides_of
 from tts_jax.fusion.lanes import load_rows, store_rows
+from tts_jax.fusion.looping import submit
+from tts_jax.fusion.nests import Output
 
 # An array of up to this many elements stays in registers, even if it is read at a computed index.
 SMALL = 16
 LONGEST_ROW = 8
+CACHE_LINE = 64
 _ZERO = constant(0, INDEX)
 
 
@@ -22,7 +35,7 @@ class Memory:
     """An array in one of three layouts. With i counted from `first`, element i of lane j is at
 
     pointer[i * lanes + j]    if `lanes` is set, which suits work on the whole array;
-    pointer[starts[j] + i]    if `starts` is set, which suits work on one row at a time;
+    pointer[starts[j] + i]    if `starts` is set, which suits work on a row, or on a long array;
     pointer[i]                if all lanes share one copy.
 
     On a GPU `pointer` is the thread's own, so j is 0. Offsets are not checked: callers keep
@@ -44,19 +57,48 @@ class Memory:
         cls, emit: Emitter, shape: tuple[int, ...], dtype: np.dtype, varying: bool
     ) -> Self:
         """Reserve room on the stack. LLVM moves it to registers if every offset is constant."""
+        if emit.is_long(shape):
+            return cls.for_loops(emit, shape, dtype, varying)
         emit.check_size(math.prod(shape))
         varying = varying and not emit.gpu
-        pointer = emit.reserve(f"[{math.prod(shape)} x {llvm_type(_stored(dtype), varying)}]")
+        pointer = emit.reserve(f"[{math.prod(shape)} x {llvm_type(stored_type(dtype), varying)}]")
         lanes = Value(WIDTH, INDEX) if varying else None
         return cls(emit, pointer, shape, dtype, lanes, writable=varying or emit.gpu)
 
     @classmethod
-    def holding(cls, emit: Emitter, array: Values, varying: bool = False) -> Self:
+    def for_loops(
+        cls, emit: Emitter, shape: tuple[int, ...], dtype: np.dtype, varying: bool
+    ) -> Self:
+        """Reserve room in which each lane's array is contiguous, and starts a cache line."""
+        size, line = math.prod(shape), CACHE_LINE // dtype.itemsize
+        size = math.ceil(size / line) * line if size > 1 else 1
+        kind = f"[{WIDTH if varying else 1} x [{size} x {llvm_type(stored_type(dtype), False)}]]"
+        pointer = emit.reserve(f"{kind}, align {CACHE_LINE}", size * dtype.itemsize)
+        starts = emit.op("mul", emit.lane_numbers(), size) if varying else None
+        lanes = Value(WIDTH, INDEX) if varying and size == 1 else None  # both layouts at once
+        return cls(emit, pointer, shape, dtype, lanes, starts, writable=varying)
+
+    @classmethod
+    def holding(cls, emit: Emitter, array: "Operand", varying: bool = False) -> Self:
         """Copy an array to the stack."""
-        dtype = array.flat[0].dtype if array.size else INDEX
-        memory = cls.allocate(emit, array.shape, dtype, varying or is_varying(array))
-        memory.store(array)
+        memory = cls.allocate(emit, array.shape, type_of(array), varying or is_varying(array))
+        assign([memory], [array])
         return memory
+
+    @classmethod
+    def viewed_by(cls, emit: Emitter, formula: Formula) -> Self | None:
+        """Return the array that a formula just reads in order, if it does."""
+        x, shape = formula.inputs[0], formula.shape
+        if formula.term or not x.pointer or x.strides != strides_of(shape):
+            return None
+        starts = None if x.start == _ZERO else x.start
+        return cls(emit, x.pointer, shape, x.dtype, None, starts, x.first, x.invariant)
+
+    @property
+    def access(self) -> Access:
+        assert self.lanes is None or self.starts is not None
+        start, strides = self.starts or _ZERO, strides_of(self.shape)
+        return Access(self.pointer, self.dtype, start, self.first, strides, self.invariant)
 
     @property
     def size(self) -> int:
@@ -64,15 +106,14 @@ class Memory:
 
     @property
     def varying(self) -> bool:
-        return not self.emit.gpu and (self.lanes is not None or self.starts is not None)
+        return not self.emit.gpu and (self.lanes is not None or (self.starts or _ZERO).varying)
 
     def view(self, shape: tuple[int, ...], offset: int = 0) -> Self:
         return replace(self, shape=tuple(shape), first=self.first + offset)
 
     def holds(self, other: "Operand") -> bool:
         """Tell whether an operand is this very array."""
-        place = self.pointer, self.first, self.shape
-        return isinstance(other, Memory) and (other.pointer, other.first, other.shape) == place
+        return isinstance(other, Memory) and replace(other, writable=self.writable) == self
 
     def load(self) -> Values:
         self.emit.check_size(self.size)
@@ -83,6 +124,7 @@ class Memory:
 
     def read(self, corner: Value, steps: np.ndarray) -> Values:
         """Return the elements at `corner + steps`, where `steps` is an array of integers."""
+        corner = self._enter(corner, writing=False)
         known, places = self.emit.contents[self.pointer], (self.first + steps).ravel().tolist()
         for row in self._rows(corner, [i for i in places if (corner, i) not in known]):
             for i, value in zip(row, self._read_row(corner, row), strict=True):
@@ -93,6 +135,7 @@ class Memory:
         assert not self.invariant
         assert self.varying or not (is_varying(values) or corner.varying)
         assert all(value.dtype == self.dtype for value in values.flat)
+        corner = self._enter(corner, writing=True)
         new = dict(zip((self.first + steps).ravel().tolist(), values.flat, strict=True))
         if self.varying:
             new = {i: self.emit.spread(value) for i, value in new.items()}
@@ -102,15 +145,18 @@ class Memory:
 
     @property
     def _stored(self) -> np.dtype:
-        return _stored(self.dtype)
+        return stored_type(self.dtype)
 
-    def _apart(self, corner: Value) -> bool:
-        """Tell whether each lane needs an address of its own."""
-        return corner.varying or self.starts is not None
+    def _enter(self, corner: Value, writing: bool) -> Value:
+        """Wait for queued work on the array, and count a corner from the pointer."""
+        self.emit.touch(self.pointer, writing)
+        if self.starts is None or self.lanes is not None:
+            return corner
+        return self.emit.op("add", corner, self.starts)
 
     def _rows(self, corner: Value, places: list[int]) -> Iterator[range]:
         """Cut distinct places into the runs that one access can reach."""
-        length, i = LONGEST_ROW if self._apart(corner) and self.lanes is None else 1, 0
+        length, i = LONGEST_ROW if corner.varying and self.lanes is None else 1, 0
         while i < len(places):
             n = length
             while places[i : i + n] != list(row := range(places[i], places[i] + n)):
@@ -120,7 +166,7 @@ class Memory:
 
     def _read_row(self, corner: Value, row: range) -> list[Value]:
         emit, address = self.emit, self._address(corner, row.start)
-        if not self._apart(corner):
+        if not corner.varying:
             kind, note = llvm_type(self._stored, self.varying), ", !invariant.load !{}"
             text = f"load {kind}, {address}, align {self.dtype.itemsize}{note * self.invariant}"
             return [Value(emit.assign(text), self._stored, self.varying)]
@@ -131,20 +177,20 @@ class Memory:
 
     def _write_row(self, corner: Value, row: range, values: list[Value]) -> None:
         address = self._address(corner, row.start)
-        if self._apart(corner):
+        if corner.varying:
             self.emit.write(self._call(store_rows, "void", len(row), address, *values))
         else:
             self.emit.write(f"store {values[0]}, {address}, align {self.dtype.itemsize}")
 
     def _call(self, define: Any, kind: str, length: int, *arguments: object) -> str:
         element = llvm_type(self._stored, False)
-        name = f"@{define.__name__}.{element}.{length}"
+        name = f"@{define.__name__}.{element}.{length}.{WIDTH}"
         text = functools.partial(define, name, element, length)
         return self.emit.lane_by_lane(kind, name, text, arguments)
 
     def _address(self, corner: Value, place: int) -> str:
         """Return a pointer and, if the lanes are apart, a pointer to the offset of each."""
-        emit, op, apart = self.emit, self.emit.op, self._apart(corner)
+        emit, op, apart = self.emit, self.emit.op, corner.varying
         offset = constant(place, INDEX)
         if not apart and corner != _ZERO:
             offset = op("add", corner, offset)
@@ -156,20 +202,20 @@ class Memory:
             return address
         if self.lanes is not None:
             corner = op("add", op("mul", corner, self.lanes), emit.lane_numbers())
-        elif self.starts is not None:
-            corner = op("add", corner, self.starts)
         return f"{address}, ptr {emit.spill(corner)}"
-
-
-def _stored(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.uint8) if dtype == BOOL else dtype
 
 
 Operand = Values | Memory
 
 
-def is_varying(operand: Operand) -> bool:
-    if isinstance(operand, Memory):
+def type_of(operand: Operand | Formula) -> np.dtype:
+    if not isinstance(operand, np.ndarray):
+        return operand.dtype
+    return operand.flat[0].dtype if operand.size else INDEX
+
+
+def is_varying(operand: Operand | Formula) -> bool:
+    if not isinstance(operand, np.ndarray):
         return operand.varying
     return any(value.varying for value in operand.flat)
 
@@ -190,13 +236,67 @@ def in_memory(emit: Emitter, operand: Operand) -> Memory:
     return operand if isinstance(operand, Memory) else Memory.holding(emit, operand)
 
 
-def assign(variables: list[Memory], results: list[Operand], where: Value | None = None) -> None:
+def as_formula(emit: Emitter, x: Operand | Formula) -> Formula:
+    if isinstance(x, Formula):
+        return x
+    if x.size == 1 or not isinstance(x, Memory) or x.lanes is not None:
+        values = loaded(x)
+        if len(set(values.flat)) == 1:
+            return Formula.of_scalar(values.flat[0], x.shape)
+        x = Memory.for_loops(emit, x.shape, type_of(x), is_varying(x))
+        x.store(values)
+    return Formula(x.shape, x.dtype, (x.access,))
+
+
+def reusable(emit: Emitter, x: Operand | Formula) -> Formula:
+    """Return a formula that is cheap to read many times."""
+    formula = as_formula(emit, x)
+    return as_formula(emit, stored(emit, [formula])[0]) if formula.term else formula
+
+
+def stored(
+    emit: Emitter, formulas: Sequence[Formula], homes: Sequence[Memory | None] = ()
+) -> list[Memory]:
+    """Compute formulas, each in its home unless one of them still needs what that holds."""
+    results: dict[int, Memory] = {}
+    homes = homes or [None] * len(formulas)
+    varying = [
+        f.varying or bool(home and home.varying) for f, home in zip(formulas, homes, strict=True)
+    ]
+    # What is shared is written first, so it is queued last, behind those that read the old.
+    for i in sorted(range(len(formulas)), key=lambda i: not varying[i]):
+        if i in results:
+            continue
+        waiting = [j for j in range(len(formulas)) if j not in results]
+        group = [
+            j for j in waiting if (formulas[j].shape, varying[j]) == (formulas[i].shape, varying[i])
+        ]
+        reads = [(j, x) for j in waiting for x in formulas[j].inputs]
+        for j in group:
+            home, formula = homes[j], formulas[j]
+            free = home and all(
+                k in group and x == home.access for k, x in reads if x.pointer == home.pointer
+            )
+            if not (home and free and home.varying == varying[j]):
+                home = Memory.for_loops(emit, formula.shape, formula.dtype, varying[j])
+            results[j] = home
+        submit(emit, [Output(results[j].access, formulas[j]) for j in group])
+    return [results[i] for i in range(len(formulas))]
+
+
+def assign(variables: list[Memory], results: Sequence[Operand], where: Value | None = None) -> None:
     """Put each result in its variable, unless it is there already, in the lanes that `where` says.
 
     All are read before any is written, since a result may lie in another's variable.
     """
-    moves = [(x, loaded(y)) for x, y in zip(variables, results, strict=True) if not x.holds(y)]
-    for variable, values in moves:
+    moves = [(x, y) for x, y in zip(variables, results, strict=True) if not x.holds(y)]
+    long = [(x, y) for x, y in moves if x.emit.is_long(x.shape)]
+    for variable, values in [(x, loaded(y)) for x, y in moves if not x.emit.is_long(x.shape)]:
         if where is not None and variable.varying:
             values = variable.emit.select(where, values, variable.load())
         variable.store(values)
+    while long:  # twice, if some must wait in other memory
+        homes, emit = [x for x, _ in long], long[0][0].emit
+        with emit.only(where or constant(True, bool)):
+            copies = stored(emit, [as_formula(emit, y) for _, y in long], homes)
+        long = [(x, y) for x, y in zip(homes, copies, strict=True) if x is not y]

@@ -58,7 +58,9 @@ class Signature:
             inputs.append(
                 replace(locate(i, aval, varying), writable=updated, invariant=not updated)
             )
-            if i in self._alike and not updated:
+            if i in self._alike and not updated and emit.is_long(aval.shape):
+                inputs[i] = replace(inputs[i], starts=None)
+            elif i in self._alike and not updated:
                 inputs[i] = each(emit.first_lane, inputs[i].load())
         results = evaluate(emit, self._jaxpr, inputs)
         outputs = [

@@ -6,8 +6,18 @@ from tts_jax.fusion.rules import (
     functions,
     indexing,
     keys,
+    long_arrays,
     reductions,
     shapes,
 )
 
-__all__ = ["arithmetic", "control", "functions", "indexing", "keys", "reductions", "shapes"]
+__all__ = [
+    "arithmetic",
+    "control",
+    "functions",
+    "indexing",
+    "keys",
+    "long_arrays",
+    "reductions",
+    "shapes",
+]

@@ -4,6 +4,7 @@ LLVM leaves division by zero and oversized shifts undefined. JAX defines them, a
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,13 @@ import numpy as np
 from jax import lax
 
 from tts_jax.fusion.emitter import BOOL, Emitter, UnsupportedError, Value, Values, constant, each
+from tts_jax.fusion.formulas import Formula, combine
 from tts_jax.fusion.instructions import PRIMITIVES
-from tts_jax.fusion.interpreter import rule
-from tts_jax.fusion.memory import Memory, Operand, loaded
+from tts_jax.fusion.interpreter import loop_rule, rule
+from tts_jax.fusion.memory import Memory, Operand, as_formula, loaded, reusable, type_of
+
+# A formula of more nested terms is stored, as Python limits the depth of recursion.
+DEEPEST = 100
 
 
 def elementwise(*primitives: str) -> Callable[[Any], Any]:
@@ -25,9 +30,28 @@ def elementwise(*primitives: str) -> Callable[[Any], Any]:
         def lower(emit: Emitter, *arrays: Values, **parameters: Any) -> Values:
             return each(functools.partial(scalar, emit, **parameters), *arrays)
 
+        @loop_rule(*primitives)
+        def delay(emit: Emitter, *arrays: Operand | Formula, **parameters: Any) -> Formula:
+            return mapped(emit, functools.partial(scalar, **parameters), *arrays)
+
         return scalar
 
     return register
+
+
+def mapped(emit: Emitter, scalar: Callable[..., Value], *arrays: Operand | Formula) -> Formula:
+    """Return the formula for `scalar(emit, *elements)`. The arrays broadcast."""
+    shape = np.broadcast_shapes(*(x.shape for x in arrays))
+    formulas = [as_formula(emit, x) for x in arrays]
+    # A trial gives the type, and any refusal while the primitive can still be named.
+    trial = scalar(Emitter(sys.maxsize), *(Value("%x", x.dtype) for x in formulas))
+    varying = any(x.varying for x in formulas)
+    formulas = [
+        reusable(emit, x) if x.shape != shape or x.varying != varying or x.depth > DEEPEST else x
+        for x in formulas
+    ]
+    spread = [x.broadcast(shape, range(len(x.shape))) for x in formulas]
+    return combine(scalar, trial.dtype, *spread)
 
 
 def _instruction(name: str) -> Callable[..., Value]:
@@ -53,6 +77,13 @@ def _convert(emit: Emitter, x: Operand, *, new_dtype: np.dtype) -> Operand:
     if isinstance(x, Memory) and x.dtype == new_dtype:
         return x
     return each(lambda value: emit.convert(value, new_dtype), loaded(x))
+
+
+@loop_rule("convert_element_type")
+def _convert_long(emit: Emitter, x: Operand | Formula, *, new_dtype: np.dtype) -> Operand | Formula:
+    if type_of(x) == new_dtype:
+        return x
+    return mapped(emit, functools.partial(Emitter.convert, dtype=new_dtype), x)
 
 
 @elementwise("mul")

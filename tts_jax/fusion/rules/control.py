@@ -6,6 +6,7 @@ A large array that a body only updates stays where it is, and only active lanes 
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,19 +31,22 @@ Carry = list[Operand]
 def loop(
     emit: Emitter, running: Callable[[Carry], Value], body: Callable[[Carry], Carry], start: Carry
 ) -> Carry:
-    """Emit `while running(carry): carry = body(carry)`. Memory in the carry is overwritten."""
+    """Emit `while running(carry): carry = body(carry)`. Writable memory in it is overwritten."""
     # Only the body can tell which parts of the carry come to vary, so guess, and retry if wrong.
     varying = [is_varying(x) for x in start]
     while True:
         bookmark = emit.bookmark()
         test, again, done = (emit.new_name() for _ in range(3))
         variables = [
-            x if isinstance(x, Memory) else Memory.holding(emit, x, flag)
+            x if isinstance(x, Memory) and x.writable else Memory.holding(emit, x, flag)
             for x, flag in zip(start, varying, strict=True)
         ]
         emit.jump(test)
         emit.start_block(test)
-        carry = [x if x is y else x.load() for x, y in zip(variables, start, strict=True)]
+        carry = [
+            x if x is y or emit.is_long(x.shape) else x.load()
+            for x, y in zip(variables, start, strict=True)
+        ]
         active = emit.narrowed(running([read_only(x) for x in carry]))
         emit.branch_if_any(active, again, done)
         emit.start_block(again)
@@ -85,12 +89,13 @@ def _first_carry(
     carry: Carry = []
     for output, i in enumerate(parts):
         x = operands[i]
-        if origin(body, output) != i - shift:
+        updated = origin(body, output) == i - shift
+        if not (updated or emit.is_long(x.shape)):
             carry.append(loaded(x))
         elif isinstance(x, Memory) and x.writable and pointers.count(x.pointer) == 1:
             carry.append(x)
         else:
-            carry.append(Memory.holding(emit, loaded(x), varying=True))
+            carry.append(Memory.holding(emit, x, varying=True) if updated else read_only(x))
     return carry
 
 
@@ -112,7 +117,7 @@ def _while(
         return loaded(active).item()
 
     def body(carry: Carry) -> Carry:
-        return evaluate(emit, body_jaxpr, [*fixed[cond_nconsts:], *carry])
+        return evaluate(emit, body_jaxpr, [*fixed[cond_nconsts:], *carry], carry)
 
     parts = range(len(fixed), len(operands))
     return loop(emit, running, body, _first_carry(emit, body_jaxpr, operands, parts, cond_nconsts))
@@ -137,21 +142,33 @@ def _scan(
 
     fixed = [read_only(x) for x in operands[:num_consts]]
 
-    def row(array: Memory, i: Value) -> tuple[Value, np.ndarray]:
-        emit.check_size(size := math.prod(array.shape[1:]))
-        return emit.op("mul", i, size), np.arange(size).reshape(array.shape[1:])
-
     def body(i: Value, carry: Carry) -> Carry:
         i = emit.op("sub", length - 1, i) if reverse else i
-        results = evaluate(emit, jaxpr, [*fixed, *carry, *(x.read(*row(x, i)) for x in inputs)])
+        rows = [_row(x, i) for x in inputs]
+        results = evaluate(emit, jaxpr, [*fixed, *carry, *rows], carry)
         for output, result in zip(outputs, results[num_carry:], strict=True):
-            output.write(*row(output, i), loaded(result))
+            if isinstance(row := _row(output, i, read=False), Memory):
+                assign([row], [result])
+            else:
+                output.write(*row, loaded(result))
         return results[:num_carry]
 
     carry = _first_carry(emit, jaxpr, operands, range(num_consts, num_consts + num_carry))
     if length:
         carry = repeat(emit, constant(length, INDEX), body, carry)
     return [*carry, *outputs]
+
+
+def _row(array: Memory, i: Value, read: bool = True) -> Any:
+    """Return a long row as memory, and a short one as its values or else its place."""
+    emit, shape = array.emit, array.shape[1:]
+    corner = emit.op("mul", i, math.prod(shape))
+    if emit.is_long(shape):
+        starts = emit.op("add", array.access.start, corner)
+        return replace(array, shape=shape, starts=starts, writable=False)
+    emit.check_size(math.prod(shape))
+    place = corner, np.arange(math.prod(shape)).reshape(shape)
+    return array.read(*place) if read else place
 
 
 def _variable(emit: Emitter, aval: Any, *leading: int) -> Memory:
@@ -171,18 +188,22 @@ def _cond(
     which = loaded(index).item()  # JAX has clamped it to the branches
     variables: list[Memory] = []
     for output, aval in enumerate(branches[0].out_avals):
-        x = None if (i := origin(branches[0], output)) is None else operands[i]
+        kept = [
+            origin(branch, output) for branch in branches[: None if emit.is_long(aval.shape) else 1]
+        ]
+        x = next((operands[i] for i in kept if i is not None), None)
         if isinstance(x, Memory) and x.writable and all(x.pointer != y.pointer for y in variables):
             variables.append(x.view(aval.shape))
         else:
             variables.append(_variable(emit, aval))
-            variables[-1].store(np.full(aval.shape, constant(0, variables[-1].dtype)))
+            if not emit.is_long(aval.shape):
+                variables[-1].store(np.full(aval.shape, constant(0, variables[-1].dtype)))
     for i, branch in enumerate(branches):
         taken, run, done = emit.narrowed(emit.op("eq", which, i)), emit.new_name(), emit.new_name()
         emit.branch_if_any(taken, run, done)
         emit.start_block(run)
         with emit.only(taken):
-            assign(variables, evaluate(emit, branch, operands), emit.active)
+            assign(variables, evaluate(emit, branch, operands, variables), emit.active)
         emit.jump(done)
         emit.start_block(done)
     return list(variables)
@@ -199,19 +220,3 @@ def _own_branch(emit: Emitter, platforms: Any) -> int:
         if names is None or own in names:
             return i
     raise UnsupportedError(f"no branch for the platform {own!r}")
-
-
-# The other parameters of a call concern derivatives, which have been taken, or placement.
-@rule("jit", takes_memory=True)
-def _jit(emit: Emitter, *operands: Operand, jaxpr: ClosedJaxpr, **_: Any) -> Carry:
-    return evaluate(emit, jaxpr, operands)
-
-
-@rule("custom_jvp_call", "custom_vjp_call", takes_memory=True)
-def _call(emit: Emitter, *operands: Operand, call_jaxpr: ClosedJaxpr, **_: Any) -> Carry:
-    return evaluate(emit, call_jaxpr, operands)
-
-
-@rule("remat2", takes_memory=True)
-def _checkpoint(emit: Emitter, *operands: Operand, jaxpr: Any, **_: Any) -> Carry:
-    return evaluate(emit, ClosedJaxpr(jaxpr, ()), operands)

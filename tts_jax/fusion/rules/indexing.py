@@ -1,11 +1,13 @@
 """Reads and updates of a window of an array, at a computed position.
 
-Every address comes from `_Window`, which clamps the window into the array as XLA does, so no
+Every address comes from `Window`, which clamps the window into the array as XLA does, so no
 index can reach memory outside it.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,13 +23,24 @@ from tts_jax.fusion.emitter import (
     constant,
     each,
 )
+from tts_jax.fusion.formulas import Formula
 from tts_jax.fusion.interpreter import rule
-from tts_jax.fusion.memory import SMALL, Memory, Operand, in_memory, is_varying, is_writable, loaded
+from tts_jax.fusion.memory import (
+    SMALL,
+    Memory,
+    Operand,
+    as_formula,
+    in_memory,
+    is_varying,
+    is_writable,
+    loaded,
+)
 
 Mode = lax.GatherScatterMode
+SCATTERS = {"scatter": None} | {f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}
 
 
-class _Window:
+class Window:
     """A box of the given sizes in an array. Its corner is 0 on the axes that `starts` omits.
 
     In memory it is an address. In registers, a chain of selects tries every corner it might have.
@@ -38,8 +51,7 @@ class _Window:
     ):
         if array.size == 0:
             raise UnsupportedError("an empty array")
-        emit.check_size(math.prod(sizes))
-        self._emit, self._array = emit, array
+        self._emit, self._array, self._sizes = emit, array, sizes
         self._corner, self.inside = constant(0, INDEX), constant(True, BOOL)
         self._room = [1] * len(sizes)
         for axis, start in starts.items():
@@ -50,7 +62,18 @@ class _Window:
             if last:
                 offset = emit.op("mul", emit.convert(clamped, INDEX), stride)
                 self._corner, self._room[axis] = emit.op("add", self._corner, offset), last + 1
-        self._steps = self._offsets(sizes)
+
+    @functools.cached_property
+    def _steps(self) -> np.ndarray:
+        self._emit.check_size(math.prod(self._sizes))
+        return self._offsets(self._sizes)
+
+    def view(self) -> Formula:
+        """Return the window of an array in memory, unread."""
+        whole = as_formula(self._emit, self._array).sliced(dict(enumerate(map(range, self._sizes))))
+        (x,) = whole.inputs
+        start = self._emit.op("add", x.start, self._corner) if x.pointer else x.start
+        return replace(whole, inputs=(x._replace(start=start),))
 
     def read(self) -> Values:
         if isinstance(self._array, Memory):
@@ -87,7 +110,11 @@ def _in_registers(emit: Emitter, x: Operand, indices: Values) -> bool:
     Its selects would also hang on the processor's flags, which LLVM takes minutes to schedule.
     """
     computed = any(index.name.startswith("%") for index in indices.flat)
-    return x.size <= SMALL and (emit.gpu or is_varying(indices) or not computed)
+    return (
+        x.size <= SMALL
+        and not emit.is_long(x.shape)
+        and (emit.gpu or is_varying(indices) or not computed)
+    )
 
 
 def _readable(emit: Emitter, x: Operand, indices: Values) -> Operand:
@@ -99,10 +126,10 @@ def _writable(emit: Emitter, x: Operand, indices: Values, updates: Values) -> Op
     if _in_registers(emit, x, indices):
         return loaded(x).copy()
     varying = is_varying(indices) or is_varying(updates)
-    return x if is_writable(x) else Memory.holding(emit, loaded(x), varying)
+    return x if is_writable(x) else Memory.holding(emit, x, varying)
 
 
-def _corners(
+def corners_of(
     indices: Values, axes: Sequence[int], batch_axes: Sequence[int], batch_sources: Sequence[int]
 ) -> Iterator[dict[int, Value]]:
     """Yield a corner for each index vector: the last axis of `indices` holds starts on `axes`."""
@@ -113,9 +140,16 @@ def _corners(
         yield starts
 
 
-def _check_mode(mode: Any) -> None:
+def check_mode(mode: Any) -> None:
     if mode not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
         raise UnsupportedError(f"mode={mode}")
+
+
+def filler(fill_value: Any, dtype: np.dtype) -> Value:
+    # JAX fills each word of a key, which is one uint64 here.
+    if not np.isscalar(fill_value) or (dtype == np.uint64 and fill_value == 2**32 - 1):
+        raise UnsupportedError(f"fill_value={fill_value}")
+    return constant(fill_value, dtype)
 
 
 @rule("dynamic_slice", takes_memory=True)
@@ -123,7 +157,7 @@ def dynamic_slice(
     emit: Emitter, x: Operand, *starts: Operand, slice_sizes: Sequence[int]
 ) -> Values:
     corner = np.array([loaded(start).item() for start in starts], object)
-    return _Window(emit, _readable(emit, x, corner), dict(enumerate(corner)), slice_sizes).read()
+    return Window(emit, _readable(emit, x, corner), dict(enumerate(corner)), slice_sizes).read()
 
 
 @rule("dynamic_update_slice", takes_memory=True)
@@ -131,7 +165,7 @@ def _dynamic_update_slice(emit: Emitter, x: Operand, *others: Operand) -> Operan
     update, *starts = map(loaded, others)
     corner = np.array([start.item() for start in starts], object)
     result = _writable(emit, x, corner, update)
-    _Window(emit, result, dict(enumerate(corner)), update.shape).write(update)
+    Window(emit, result, dict(enumerate(corner)), update.shape).write(update)
     return result
 
 
@@ -146,20 +180,16 @@ def _gather(
     mode: Any,
     fill_value: Any,
 ) -> Values:
-    _check_mode(mode)
+    check_mode(mode)
     offset_axes, collapsed, axes, batch_axes, batch_sources = dimension_numbers
     x = _readable(emit, x, indices := loaded(indices))
     emit.check_size(math.prod((*indices.shape[:-1], *slice_sizes)))
     slices = []
-    for corner in _corners(indices, axes, batch_axes, batch_sources):
-        window = _Window(emit, x, corner, slice_sizes)
+    for corner in corners_of(indices, axes, batch_axes, batch_sources):
+        window = Window(emit, x, corner, slice_sizes)
         values = window.read()
         if mode == Mode.FILL_OR_DROP:
-            dtype = values.flat[0].dtype
-            # JAX fills each word of a key, which is one uint64 here.
-            if not np.isscalar(fill_value) or (dtype == np.uint64 and fill_value == 2**32 - 1):
-                raise UnsupportedError(f"fill_value={fill_value}")
-            values = emit.select(window.inside, values, constant(fill_value, dtype))
+            values = emit.select(window.inside, values, filler(fill_value, values.flat[0].dtype))
         slices.append(values.squeeze((*collapsed, *batch_axes)))
     result = np.stack(slices).reshape(indices.shape[:-1] + slices[0].shape)
     return np.moveaxis(result, range(indices.ndim - 1, result.ndim), offset_axes)
@@ -177,17 +207,17 @@ def _scatter(combine: str | None) -> Any:
         update_jaxpr: Any,
         update_consts: Any,
     ) -> Operand:
-        _check_mode(mode)
+        check_mode(mode)
         if combine is None and update_jaxpr is not None:
             raise UnsupportedError("a function to apply")
         window_axes, inserted, axes, batch_axes, batch_sources = dimension_numbers
         indices, updates = loaded(indices), loaded(updates)
         result = _writable(emit, x, indices, updates)
         updates = np.moveaxis(updates, window_axes, range(-len(window_axes), 0))
-        corners = _corners(indices, axes, batch_axes, batch_sources)
+        corners = corners_of(indices, axes, batch_axes, batch_sources)
         for position, corner in zip(np.ndindex(indices.shape[:-1]), corners, strict=True):
             new = np.expand_dims(updates[(*position, ...)], (*inserted, *batch_axes))
-            window = _Window(emit, result, corner, new.shape)
+            window = Window(emit, result, corner, new.shape)
             old = window.read()
             if combine:
                 new = each(lambda a, b: emit.op(combine, a, b), old, new)
@@ -197,6 +227,5 @@ def _scatter(combine: str | None) -> Any:
     return lower
 
 
-rule("scatter", takes_memory=True)(_scatter(None))
-for _name in ("add", "sub", "mul", "min", "max"):
-    rule("scatter-" + _name, takes_memory=True)(_scatter(_name))
+for _name, _combine in SCATTERS.items():
+    rule(_name, takes_memory=True)(_scatter(_combine))

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from tts_jax.fusion.emitter import Emitter, UnsupportedError, Value, Values, constant, each
-from tts_jax.fusion.interpreter import rule
-from tts_jax.fusion.rules.arithmetic import elementwise
+from tts_jax.fusion.formulas import Formula, combine
+from tts_jax.fusion.interpreter import loop_rule, rule
+from tts_jax.fusion.memory import Operand, as_formula, reusable
+from tts_jax.fusion.rules.arithmetic import elementwise, mapped
 
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 PARITY = 0x1BD11BDA
@@ -77,8 +79,52 @@ def _bits(
     if num_streams != 1:
         raise UnsupportedError(f"num_streams={num_streams}")
 
-    def narrow(block: Value) -> Value:
-        return emit.convert(emit.op("xor", *_words(emit, block)), f"uint{bit_width}")
+    return each(functools.partial(_narrow, emit, bits=bit_width), _split(emit, keys, shape=shape))
 
-    blocks = _split(emit, keys, shape=shape)
-    return blocks if bit_width == 64 else each(narrow, blocks)
+
+def _narrow(emit: Emitter, block: Value, bits: int) -> Value:
+    return (
+        block if bits == 64 else emit.convert(emit.op("xor", *_words(emit, block)), f"uint{bits}")
+    )
+
+
+@loop_rule("random_wrap")
+def _wrap_long(emit: Emitter, words: Operand | Formula, *, impl: Any) -> Formula:
+    pairs = as_formula(emit, words)
+    *axes, last = range(len(pairs.shape))
+    return mapped(
+        emit, _join, *(pairs.sliced({last: range(i, i + 1)}).transposed(axes) for i in (0, 1))
+    )
+
+
+@loop_rule("random_unwrap")
+def _unwrap_long(emit: Emitter, keys: Operand | Formula) -> Formula:
+    def word(emit: Emitter, key: Value, which: Value) -> Value:
+        return emit.op("select", emit.op("eq", which, 0), *_words(emit, key))
+
+    return combine(word, np.uint32, *_with_counts(as_formula(emit, keys), (2,)))
+
+
+@loop_rule("random_split")
+def _split_long(emit: Emitter, keys: Operand | Formula, *, shape: tuple[int, ...]) -> Formula:
+    def block(emit: Emitter, key: Value, count: Value) -> Value:
+        return threefry(emit, key, emit.convert(count, np.uint64))
+
+    return mapped(emit, block, *_with_counts(reusable(emit, keys), shape))
+
+
+@loop_rule("random_bits")
+def _bits_long(
+    emit: Emitter, keys: Operand | Formula, *, bit_width: int, shape: Any, num_streams: int = 1
+) -> Formula:
+    if num_streams != 1:
+        return NotImplemented
+    blocks = _split_long(emit, keys, shape=shape)
+    return mapped(emit, functools.partial(_narrow, bits=bit_width), blocks)
+
+
+def _with_counts(keys: Formula, shape: tuple[int, ...]) -> tuple[Formula, Formula]:
+    """Pair each key with each of 0, 1, 2, … in a shape."""
+    whole, rank = keys.shape + shape, len(keys.shape)
+    counts = Formula.counting(shape).broadcast(whole, range(rank, len(whole)))
+    return keys.broadcast(whole, range(rank)), counts

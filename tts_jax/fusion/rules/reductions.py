@@ -13,6 +13,9 @@ from jax import lax
 from tts_jax.fusion.emitter import Emitter, UnsupportedError, Value, Values, constant, each
 from tts_jax.fusion.interpreter import rule
 
+_RUNNING = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+OPERATIONS = _RUNNING | {name: name for name in ("and", "or", "xor")}
+
 
 def _rows(x: Values, axes: Sequence[int]) -> Values:
     """Merge some axes into one, which comes last."""
@@ -61,38 +64,30 @@ def _position(beats: str) -> Any:
     return lower
 
 
-for _name, _operation in {"sum": "add", "prod": "mul", "max": "max", "min": "min"}.items():
+for _name, _operation in OPERATIONS.items():
     rule("reduce_" + _name)(_reduction(_operation))
+for _name, _operation in _RUNNING.items():
     rule("cum" + _name)(_running(_operation))
-for _name in ("and", "or", "xor"):
-    rule("reduce_" + _name)(_reduction(_name))
 rule("argmax")(_position("gt"))
 rule("argmin")(_position("lt"))
 
 
-@rule("dot_general")
-def _dot(
-    emit: Emitter,
-    x: Values,
-    y: Values,
-    *,
-    dimension_numbers: Any,
-    preferred_element_type: Any,
-    precision: Any,
-) -> Values:
+def widened(emit: Emitter, x: Value, *, preferred_element_type: Any, precision: Any) -> Value:
+    """Convert a factor of a matrix product to the type of the result."""
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         raise UnsupportedError(f"precision={precision}")
+    dtype = preferred_element_type or x.dtype
+    if dtype != x.dtype and jnp.promote_types(x.dtype, dtype) != dtype:
+        raise UnsupportedError(f"a result narrower than {x.dtype}")
+    return emit.convert(x, dtype)
 
-    def widen(value: Value) -> Value:
-        dtype = preferred_element_type or value.dtype
-        if jnp.promote_types(value.dtype, dtype) != dtype:
-            raise UnsupportedError(f"a result narrower than {value.dtype}")
-        return emit.convert(value, dtype)
 
+@rule("dot_general")
+def _dot(emit: Emitter, x: Values, y: Values, *, dimension_numbers: Any, **types: Any) -> Values:
     def arrange(array: Values, summed: Sequence[int], batch: Sequence[int]) -> Values:
         """Convert, and order the axes as (batch…, free…, summed)."""
         free = [axis for axis in range(array.ndim) if axis not in (*batch, *summed)]
-        array = each(widen, array)
+        array = each(functools.partial(widened, emit, **types), array)
         return _rows(array.transpose(*batch, *free, *summed), range(-len(summed), 0))
 
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
