@@ -38,6 +38,12 @@ def tdc(states: int = 32, features: int = 8) -> tts.TwoTimeScaleSGD:
     return tts.TwoTimeScaleSGD(problem, tts.PowerLaw(1, 1, 100), tts.PowerLaw(1, 2 / 3, 100))
 
 
+def least_squares(states: int = 500, features: int = 10_000) -> tts.LSA:
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(states, features)) / np.sqrt(features)
+    return tts.LSA(tts.LeastSquares(rows, rng.uniform(-1, 1, states)), 0.1)
+
+
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     """Return the shortest of some timings."""
     times = []

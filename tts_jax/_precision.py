@@ -20,6 +20,7 @@ from tts_jax._arguments import is_traced
 Method = TypeVar("Method", bound=Callable[..., Any])
 # Code under a `jax.named_scope` of this name keeps float64 in a float32 study.
 FLOAT64_MARK = "float64"
+CACHE_LINE = 64
 
 
 class PrecisionWarning(UserWarning):
@@ -50,10 +51,15 @@ def private_copy(x: Any) -> Any:
     """Copy an array to NumPy, with floats as float64. A random key is returned as it is."""
     if is_key(x):
         return x
-    array = np.array(x, order="C")
-    return (
-        array.astype(np.float64, copy=False) if jnp.issubdtype(array.dtype, np.floating) else array
-    )
+    array = np.asarray(x)
+    dtype = np.dtype(np.float64) if jnp.issubdtype(array.dtype, np.floating) else array.dtype
+    if array.size < CACHE_LINE:
+        return np.array(array, dtype, order="C")
+    # A vector that straddles two cache lines takes twice as long to load.
+    room = np.empty(array.size + CACHE_LINE, dtype)
+    copy = room[-room.ctypes.data % CACHE_LINE // dtype.itemsize :][: array.size]
+    (copy := copy.reshape(array.shape))[:] = array
+    return copy
 
 
 def exact(method: Method) -> Method:

@@ -18,7 +18,8 @@ from tts_jax.fusion.emitter import (
     stored_type,
 )
 from tts_jax.fusion.formulas import Access
-from tts_jax.fusion.nests import Nest, NestWriter, Output
+from tts_jax.fusion.nests import Nest, Output
+from tts_jax.fusion.vectors import NestWriter
 
 
 class LoopingEmitter(Emitter):

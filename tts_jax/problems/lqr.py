@@ -74,6 +74,7 @@ class LQR(Sealed, TwoTimeScaleProblem):
     critic: str = eqx.field(static=True)
     optimum: np.ndarray = eqx.field(repr=False)
     _optimal_cost_matrix: np.ndarray = eqx.field(repr=False)
+    _drift: np.ndarray = eqx.field(repr=False)  # (A B)ᵀ, as a row times a matrix is the faster
     _noise_root: np.ndarray = eqx.field(repr=False)
     _initial_root: np.ndarray = eqx.field(repr=False)
     _initial_whitener: np.ndarray = eqx.field(repr=False)
@@ -113,6 +114,7 @@ class LQR(Sealed, TwoTimeScaleProblem):
                 "noise_cov and the inputs leave a direction of the state unexcited, so its gain "
                 "cannot be learnt; make noise_cov positive definite"
             )
+        self._drift = np.hstack([A, B]).T
         self._noise_root, self._initial_root = _root(self.noise_cov), _root(covariance)
         feedback = np.hstack([K, np.eye(inputs)]) / self.exploration
         self._initial_whitener = feedback.T @ feedback
@@ -156,10 +158,10 @@ class LQR(Sealed, TwoTimeScaleProblem):
 
         if W is not None:
             # Sherman-Morrison for Ẑ ← (Ẑ + β zzᵀ)/(1 + β), which is definite for every β.
-            W = _mirror((1 + beta) * (W - jnp.outer(damped(length) * v, v)))
+            W = (1 + beta) * (W - jnp.outer(damped(length) * v, z @ W))
         return Critic(
             omega.average_cost + damped(1) * (cost - omega.average_cost),
-            _mirror(omega.q_matrix + jnp.outer(damped(length**2) * delta * v, v)),
+            omega.q_matrix + jnp.outer(damped(length**2) * delta * v, v),
             W,
         )
 
@@ -173,7 +175,7 @@ class LQR(Sealed, TwoTimeScaleProblem):
 
     def _move(self, gain: Array, z: Array, noise: Array) -> Array:
         states = len(self.A)
-        state = self.A @ z[:states] + self.B @ z[states:] + self._noise_root @ noise[:states]
+        state = z @ self._drift + noise[:states] @ self._noise_root
         return self._act(gain, state, noise[states:])
 
     def _act(self, gain: Array, state: Array, noise: Array) -> Array:
