@@ -5,7 +5,7 @@ need not know: an element varies, and a scalar of the run is shared.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -129,14 +129,14 @@ class NestWriter:
             for piece, pointers in totals.items():
                 with emit.with_lanes(piece.width):
                     total = self._total(out, pointers[i])
-                parts.append(self._lanes(out, total, piece.width, range(widest)))
+                parts.append(self._lanes(total, piece.width, range(widest), _neutral(out)))
             with emit.with_lanes(width := widest):
                 while len(parts) > 1:
                     parts = [*parts[2:], emit.op(operation, *parts[:2])]
             (value,) = parts
             while width := width // 2:
                 halves = range(width), range(width, 2 * width)
-                parts = [self._lanes(out, value, 2 * width, half) for half in halves]
+                parts = [self._lanes(value, 2 * width, half, _neutral(out)) for half in halves]
                 with emit.with_lanes(width):
                     value = emit.op(operation, *parts)
             with emit.with_lanes(1):
@@ -146,10 +146,12 @@ class NestWriter:
         kind = llvm_type(out.place.dtype, True)
         return Value(self._emit.assign(f"load {kind}, ptr {pointer}"), out.place.dtype, True)
 
-    def _lanes(self, out: Output, x: Value, width: int, lanes: Sequence[int]) -> Value:
-        """Pick some lanes of a total. Those past its width are neutral."""
+    def _lanes(self, x: Value, width: int, lanes: range, fill: Value) -> Value:
+        """Pick some lanes of a vector of any width, with `fill` in those past its end."""
+        if lanes == range(width):
+            return x
         picks = ", ".join(f"i32 {min(lane, width)}" for lane in lanes)
-        both = f"{x}, {self._emit.spread(_neutral(out))}".replace(WIDTH, str(width))
+        both = f"{x}, {self._emit.spread(fill)}".replace(WIDTH, str(width))
         return replace(x, name=self._emit.assign(f"shufflevector {both}, <{len(lanes)} x i32> <{picks}>"))
 
     def _position(self, x: Access, offset: int) -> Value:
@@ -190,15 +192,14 @@ class NestWriter:
     def _store(self, place: Access, value: Value, piece: Piece, width: int = 0) -> None:
         emit, width = self._emit, width or piece.width
         value = emit.convert(value, stored_type(value.dtype))
-        if place.strides[-1] != 1:
-            for lane in range(piece.length):
-                one = Value(emit.assign(f"extractelement {value}, i32 {lane}"), value.dtype)
-                emit.write(f"store {one}, {self._address(place, piece.offset + lane)}, align 1")
-        elif piece.length == width:
-            emit.write(f"store {value}, {self._address(place, piece.offset)}, align 1")
-        else:
-            operands = f"{value}, {self._address(place, piece.offset)}, {_mask(piece.length, width)}"
-            emit.write(f"call void @llvm.masked.store({operands})")
+        # A masked store would hold up the loads of whatever follows it in memory.
+        done = 0
+        while rest := piece.length - done:
+            count = 1 << rest.bit_length() - 1 if place.strides[-1] == 1 else 1
+            part = self._lanes(value, width, range(done, done + count), constant(0, value.dtype))
+            address = self._address(place, piece.offset + done)
+            emit.write(f"store {str(part).replace(WIDTH, str(count))}, {address}, align 1")
+            done += count
 
 
 def _mask(length: int, width: int) -> Value:
