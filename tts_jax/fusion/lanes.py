@@ -5,8 +5,10 @@ row at once, and then transpose the rows in registers. A row's length is a power
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from tts_jax.fusion import native
 
 
 class _Vector(NamedTuple):
@@ -17,16 +19,18 @@ class _Vector(NamedTuple):
 def load_rows(name: str, element: str, length: int, width: int) -> str:
     """Define `name(base, offsets)`, whose i-th result is `base[offsets[lane] + i]` in each lane."""
     body = _Body(element)
-    parts = [
-        _Vector(body.assign(f"load <{length} x {element}>, ptr {address}, align 1"), length)
-        for address in body.addresses(width)
-    ]
-    while len(parts) > 1:
-        size = 2 * parts[0].length
-        parts = [body.shuffle(range(size), *parts[i : i + 2]) for i in range(0, len(parts), 2)]
-    while len(parts) < length:
-        size = parts[0].length
-        parts = [body.shuffle(range(odd, size, 2), x) for odd in (0, 1) for x in parts]
+    groups = []
+    for lanes in _groups(element, width):
+        parts = [
+            _Vector(body.assign(f"load <{length} x {element}>, ptr {address}, align 1"), length)
+            for address in body.addresses(lanes)
+        ]
+        parts = [body.join(parts)]
+        while len(parts) < length:
+            size = parts[0].length
+            parts = [body.shuffle(range(odd, size, 2), x) for odd in (0, 1) for x in parts]
+        groups.append(parts)
+    parts = list(map(body.join, zip(*groups, strict=True)))
     result, kind = "poison", f"[{length} x <{width} x {element}>]"
     for i, column in enumerate(parts):
         result = body.assign(f"insertvalue {kind} {result}, {body.typed(column)}, {i}")
@@ -36,16 +40,24 @@ def load_rows(name: str, element: str, length: int, width: int) -> str:
 def store_rows(name: str, element: str, length: int, width: int) -> str:
     """Define `name(base, offsets, columns…)`, the reverse of `load_rows`."""
     body = _Body(element)
-    parts = [_Vector(f"%column{i}", width) for i in range(length)]
-    columns = ", ".join(map(body.typed, parts))
-    while half := len(parts) // 2:
-        size = parts[0].length
-        woven = [i + side for i in range(size) for side in (0, size)]
-        parts = [body.shuffle(woven, parts[i], parts[half + i]) for i in range(half)]
-    for lane, address in enumerate(body.addresses(width)):
-        row = body.shuffle(range(lane * length, (lane + 1) * length), parts[0])
-        body.lines.append(f"store {body.typed(row)}, ptr {address}, align 1")
+    whole = [_Vector(f"%column{i}", width) for i in range(length)]
+    for lanes in _groups(element, width):
+        parts = [body.shuffle(lanes, column) for column in whole]
+        while half := len(parts) // 2:
+            size = parts[0].length
+            woven = [i + side for i in range(size) for side in (0, size)]
+            parts = [body.shuffle(woven, parts[i], parts[half + i]) for i in range(half)]
+        for i, address in enumerate(body.addresses(lanes)):
+            row = body.shuffle(range(i * length, (i + 1) * length), parts[0])
+            body.lines.append(f"store {body.typed(row)}, ptr {address}, align 1")
+    columns = ", ".join(map(body.typed, whole))
     return body.define(f"void {name}(ptr %base, ptr %offsets, {columns})", "ret void")
+
+
+def _groups(element: str, width: int) -> list[range]:
+    """Cut the lanes into registers. Transposed all at once, they would spill at every stage."""
+    size = min(width, native.doubles_per_register() * (1 if element in ("double", "i64") else 2))
+    return [range(i, i + size) for i in range(0, width, size)]
 
 
 class _Body:
@@ -60,8 +72,8 @@ class _Body:
     def typed(self, x: _Vector) -> str:
         return f"<{x.length} x {self._element}> {x.name}"
 
-    def addresses(self, width: int) -> Iterable[str]:
-        for lane in range(width):
+    def addresses(self, lanes: range) -> Iterable[str]:
+        for lane in lanes:
             # Reloading an offset is cheaper than extracting it, so LLVM must not see through.
             slot = self.assign(f"getelementptr i64, ptr %offsets, i64 {lane}")
             offset = self.assign(f"load volatile i64, ptr {slot}")
@@ -71,6 +83,12 @@ class _Body:
         mask, y = [f"i32 {i}" for i in picks], y or _Vector("poison", x.length)
         operands = f"{self.typed(x)}, {self.typed(y)}, <{len(mask)} x i32> <{', '.join(mask)}>"
         return _Vector(self.assign(f"shufflevector {operands}"), len(mask))
+
+    def join(self, parts: Sequence[_Vector]) -> _Vector:
+        while len(parts) > 1:
+            picks = range(2 * parts[0].length)
+            parts = [self.shuffle(picks, *parts[i : i + 2]) for i in range(0, len(parts), 2)]
+        return parts[0]
 
     def define(self, signature: str, last: str) -> str:
         return "\n".join([f"define internal {signature} #0 {{", *self.lines, last, "}"])
