@@ -28,15 +28,18 @@ from tts_jax.fusion import (
     TooLargeError,
     UnsupportedError,
     default_device,
+    fastest_kernel,
     launcher,
 )
 
-# A kernel of this many instructions compiles about as fast as XLA does. A larger one runs
-# several times faster than scan too, but repays its compilation only over a long study.
-QUICK_INSTRUCTIONS = 40_000
+# The most instructions in a kernel. The first limit compiles in a second or two, as XLA does, and
+# the others only pay over a long study. The last is for a step that fuses in no shorter way.
+QUICK_INSTRUCTIONS, LONG_INSTRUCTIONS = 20_000, 32_000
 LONG_STUDY_SAMPLES = 2e7
-# The seldom-called programs of a state with more entries in long arrays compile faster in XLA.
-QUICK_ENTRIES = 256
+# The same for the programs that are seldom called, in a short study.
+SELDOM_INSTRUCTIONS = 8_000
+# XLA takes the metrics if there is a larger table, as it multiplies one by all runs at once.
+SELDOM_ENTRIES = 2**14
 # With fewer settings, most lanes would idle if they held settings.
 SHARING_SETTINGS = 12
 # What an accelerator is taken to have, if it does not say.
@@ -88,7 +91,7 @@ def lanes_hold_settings(
         return False
 
     def cost(along_settings: bool) -> float:
-        kernel = _Builder(group, programs, along_settings, 0).advance(gpu=False, patient=False)
+        kernel = _Builder(group, programs, along_settings, 0).advance(False, [QUICK_INSTRUCTIONS])
         fuses = isinstance(kernel, Kernel)
         return kernel.cost * tiles(along_settings, kernel.width) if fuses else math.inf
 
@@ -103,10 +106,12 @@ def choose(
     build = _Builder(group, programs, along_settings, accelerator_bytes(device))
     if backend == "scan":
         return build.scan()
-    patient = backend == "fused" or samples >= LONG_STUDY_SAMPLES
+    long = samples >= LONG_STUDY_SAMPLES
+    patient = long or backend == "fused"
+    limits = [LONG_INSTRUCTIONS if long else QUICK_INSTRUCTIONS] + [MAX_INSTRUCTIONS] * patient
     no_launcher = launcher.is_nvidia(device) and launcher.import_error()
     try:
-        fused = build.fused(launcher.is_nvidia(device) and not no_launcher, patient)
+        fused = build.fused(launcher.is_nvidia(device) and not no_launcher, limits)
     except UnsupportedError as error:
         if backend == "fused":
             message = f'backend="fused" cannot compile {error}; use backend="scan"'
@@ -152,16 +157,19 @@ class _Builder:
         advance = _vmapped(p.advance, self._donated(), unroll)
         return Compiled("scan", start, advance, audit, measure, finish, False, self.device_bytes)
 
-    def fused(self, gpu: bool, patient: bool) -> Compiled:
+    def fused(self, gpu: bool, limits: Sequence[int]) -> Compiled:
         """Raise `UnsupportedError` if the step does not fuse. XLA may run the other programs."""
-        p, advance = self.programs, self.advance(gpu, patient)
+        p, advance = self.programs, self.advance(gpu, limits)
         seed, carry = (not self.along_settings,), (True,) * len(self._donated())
 
+        limit = limits[0] if limits[0] > QUICK_INSTRUCTIONS else SELDOM_INSTRUCTIONS
+
         def helper(program: Program, varying: tuple[bool, ...]) -> Batched:
-            if p.unchecked > QUICK_ENTRIES:
+            inputs: list[Any] = program.jaxpr.in_avals
+            if program is p.measure and max(x.size for x in inputs) > SELDOM_ENTRIES:
                 return _seldom_called(program)
             varying = (False,) * len(program.constants) + self._numbers() + varying
-            fused = _kernel(gpu, program, varying, QUICK_INSTRUCTIONS)
+            fused = _kernel(gpu, program, varying, limit)
             return _seldom_called(program) if isinstance(fused, UnsupportedError) else fused
 
         if isinstance(advance, UnsupportedError):
@@ -171,8 +179,8 @@ class _Builder:
         memory = self.device_bytes if gpu else 0
         return Compiled("fused", start, advance, audit, measure, finish, not gpu, memory)
 
-    def advance(self, gpu: bool, patient: bool) -> Any:
-        """Return the kernel of the time loop, or what stands in its way."""
+    def advance(self, gpu: bool, limits: Sequence[int]) -> Any:
+        """Return the time loop's kernel within the first limit that holds it, or the obstacle."""
         program, numbers, donated = self.programs.advance, self._numbers(), self._donated()
         varying = (False,) * len(program.constants) + numbers
         varying += (not self.along_settings, *[True] * len(donated), False)
@@ -180,9 +188,10 @@ class _Builder:
         if self.along_settings and not gpu:
             flags = varying_carry(self.programs, numbers, seed=False)
             alike = tuple(i for i, flag in zip(donated, flags, strict=True) if not flag)
-        kernel = _kernel(gpu, program, varying, QUICK_INSTRUCTIONS, donated, alike)
-        if isinstance(kernel, TooLargeError) and patient:
-            return _kernel(gpu, program, varying, MAX_INSTRUCTIONS, donated, alike)
+        for limit in limits:
+            kernel = _kernel(gpu, program, varying, limit, donated, alike)
+            if not isinstance(kernel, TooLargeError):
+                break
         return kernel
 
     def doubt(self, fused: Compiled) -> str | None:
@@ -232,7 +241,7 @@ def _kernel(
 ) -> Batched | UnsupportedError:
     """Return the kernel, or what stands in its way."""
     try:
-        return (GpuKernel if gpu else Kernel)(
+        return (GpuKernel if gpu else fastest_kernel)(
             program.jaxpr, varying, limit, donated=donated, alike=alike
         )
     except UnsupportedError as error:

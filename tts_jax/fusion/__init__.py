@@ -27,7 +27,7 @@ from tts_jax.fusion import rules as _rules  # noqa: F401  (fills the table of ru
 from tts_jax.fusion.emitter import TooLargeError, UnsupportedError
 from tts_jax.fusion.gpu_kernel import GpuKernel, LanesLast, default_device
 from tts_jax.fusion.in_place import CALLS, origin
-from tts_jax.fusion.kernel import MAX_INSTRUCTIONS, MAX_WIDTH, STACK_BYTES, Kernel
+from tts_jax.fusion.kernel import MAX_INSTRUCTIONS, MAX_WIDTH, STACK_BYTES, Kernel, fastest_kernel
 
 __all__ = [
     "CALLS",
@@ -40,6 +40,7 @@ __all__ = [
     "TooLargeError",
     "UnsupportedError",
     "default_device",
+    "fastest_kernel",
     "launcher",
     "origin",
 ]

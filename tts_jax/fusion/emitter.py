@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tts_jax.fusion import native
 from tts_jax.fusion.instructions import COMPARISONS, LANE_BY_LANE, LIBDEVICE, TEMPLATES
 
 # The number of lanes depends on the size of the function, so it is filled in last.
 WIDTH = "$WIDTH"
 # Past this many lane-by-lane instructions, more are called, as they are slow to compile in line.
 MAX_INLINE = 32
+# What a call of the C library takes, in instructions.
+LIBRARY_COST = 300
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
 TYPES = {
@@ -87,6 +90,9 @@ class Emitter:
         self.helpers: dict[str, Callable[[int], str]] = {}  # other functions' text, given the width
         self.active: Value | None = None  # the lanes that this code is for, unless it is for all
         self.lane_by_lane_count = self.long_bytes = self._names = 0
+        # The instructions that the function may be expected to execute: once, and for each lane.
+        self.work = np.zeros(2)
+        self._per_lane = 1 if gpu else 1 / native.doubles_per_register()
         self._forget()
 
     def _forget(self) -> None:
@@ -127,13 +133,19 @@ class Emitter:
             f"define internal {result} {helper}({', '.join(map(str, inputs))}) #0 {{\n"
             f"%y = {template.format(*inputs, out=result)}\nret {result} %y\n}}"
         )
-        call = self.lane_by_lane(result, helper, lambda _: text, values)
+        call = self.lane_by_lane(result, helper, lambda _: text, values, LIBRARY_COST)
         return Value(self.compute(call), out, varying)
 
     def lane_by_lane(
-        self, result: str, name: str, define: Callable[[int], str], arguments: Sequence[object]
+        self,
+        result: str,
+        name: str,
+        define: Callable[[int], str],
+        arguments: Sequence[object],
+        cost: float,
     ) -> str:
-        """Return a call of a function whose length grows with the width."""
+        """Return a call of a function whose length grows by `cost` for each lane."""
+        self.work[1] += cost
         self.helpers[name] = define
         self.lane_by_lane_count += 1
         how = "alwaysinline" if self.lane_by_lane_count <= MAX_INLINE else "noinline"
@@ -212,6 +224,8 @@ class Emitter:
 
     def write(self, line: str) -> None:
         self.lines.append(line)
+        vector = WIDTH in line
+        self.work[int(vector)] += self._per_lane if vector else 1
         self.check_size(len(self.lines))
 
     def check_size(self, count: int) -> None:
@@ -246,6 +260,13 @@ class Emitter:
         self.active = outer
 
     @contextlib.contextmanager
+    def costing(self, change: Callable[[float, float], tuple[float, float]]) -> Iterator[None]:
+        """Revise the `work` of the code emitted meanwhile, as for the body of a loop."""
+        before = self.work.copy()
+        yield
+        self.work = before + change(*(self.work - before))
+
+    @contextlib.contextmanager
     def counting(self, count: int | Value) -> Iterator[Value]:
         """Emit a loop that runs at least once, and carries nothing but its counter."""
         if count == 1:
@@ -255,7 +276,9 @@ class Emitter:
         self.write(f"store i64 0, ptr {counter}")
         self.jump(again)
         self.start_block(again)
-        yield (i := Value(self.assign(f"load i64, ptr {counter}"), INDEX))
+        times = count if isinstance(count, int) else 1
+        with self.costing(lambda once, per_lane: (times * once, times * per_lane)):
+            yield (i := Value(self.assign(f"load i64, ptr {counter}"), INDEX))
         self.write(f"store {(following := self.op('add', i, 1))}, ptr {counter}")
         self.branch_if_any(self.op("ne", following, count), again, done)
         self.start_block(done)
@@ -265,7 +288,14 @@ class Emitter:
         """Emit code whose vectors have a width of their own."""
         begins, helpers, self.helpers = (len(self.lines), len(self.stack)), self.helpers, {}
         self._forget()
-        yield
+
+        def cost(_: float, per_lane: float) -> tuple[float, float]:
+            """Scalars are addresses, and free. A long formula waits on itself."""
+            lines = per_lane / self._per_lane
+            return lines * max(width * self._per_lane, 1) * (2 if lines > 50 else 0.7), 0
+
+        with self.costing(cost):
+            yield
         self._forget()
         for lines, begin in zip((self.lines, self.stack), begins, strict=True):
             lines[begin:] = [line.replace(WIDTH, str(width)) for line in lines[begin:]]
@@ -290,10 +320,17 @@ class Emitter:
         return sum(WIDTH in line for line in self.lines)
 
     def bookmark(self) -> tuple[int, ...]:
-        return len(self.lines), len(self.stack), self.lane_by_lane_count, self.long_bytes
+        return (
+            len(self.lines),
+            len(self.stack),
+            self.lane_by_lane_count,
+            self.long_bytes,
+            *self.work,
+        )
 
     def rewind(self, bookmark: tuple[int, ...]) -> None:
         """Forget everything emitted since the bookmark."""
-        lines, stack, self.lane_by_lane_count, self.long_bytes = bookmark
+        lines, stack, self.lane_by_lane_count, self.long_bytes, *work = bookmark
+        self.work = np.array(work)
         del self.lines[lines:], self.stack[stack:]
         self._forget()

@@ -111,7 +111,7 @@ def _apply(emit: Emitter, equation: JaxprEqn, scope: Scope) -> list[Operand | Fo
     parameters = {key: value for key, value in equation.params.items() if key not in HINTS}
     avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
     try:
-        results = NotImplemented
+        results: Any = NotImplemented
         if name in LOOP_RULES and any(emit.is_long(aval.shape) for aval in avals):
             results = LOOP_RULES[name](emit, *map(scope.read, equation.invars), **parameters)
         if results is NotImplemented:

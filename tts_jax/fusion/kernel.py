@@ -20,8 +20,13 @@ from tts_jax.fusion.signature import Signature, lanes_last, lanes_second
 
 MAX_WIDTH = 64
 LANE_COST = 80  # what a lane-by-lane call adds to a function's size, in instructions
-# And what it takes for each lane, if it moves a row or calls the C library.
-MOVE_COST, LIBRARY_COST = 4, 300
+# The long arrays of a tile should leave room in the first cache for the rows that it reads.
+TILE_BYTES = 2**14
+PADDING_BYTES = 2**26
+# A kernel that loops over long arrays still unrolls those of so many entries.
+LONGEST_UNROLLED = 8
+# With fewer instructions when unrolled, a function has nothing to gain from loops.
+SHORT_FUNCTION = 2400
 # Compile time grows faster than the function does: at this size it is over half a minute.
 MAX_INSTRUCTIONS = 200_000
 # What the calling thread must have. An instruction adds two slots at most, of up to 16 doubles.
@@ -74,10 +79,13 @@ class Kernel:
             if emit.is_long(aval.shape) and (i in outputs or varying[i])
         }
         _emit_tiles(emit, signature, self._by_run)
-        self.width = width or _width_for(emit)
+        padded = sum(avals[i].size * avals[i].dtype.itemsize for i in self._by_run) * self.loops
+        self.width = width or _width_for(emit, padded)
         if emit.long_bytes * self.width > STACK_BYTES // 2:
             raise TooLargeError(f"arrays of over {STACK_BYTES // 2**21} MB in all")
-        self.cost = _cost(emit, self.width)
+        self.size = len(emit.lines)
+        # Of a tile, for comparing kernels. A long function spills, and is slow to decode.
+        self.cost = emit.work @ (1, self.width) * np.clip(self.size / 2000, 1, 3)
         self._text = emit.text(_MODULE, self.width)
         self._function: Any = None
         self._compiling = threading.Lock()
@@ -124,6 +132,22 @@ class Kernel:
         return call
 
 
+def fastest_kernel(
+    jaxpr: ClosedJaxpr, varying: Sequence[bool], limit: int, **options: Any
+) -> Kernel:
+    """Unroll every array or loop over the long ones, whichever a count of instructions favours."""
+    kernels = []
+    for longest in (None, LONGEST_UNROLLED):
+        try:
+            kernels.append(Kernel(jaxpr, varying, limit, longest_unrolled=longest, **options))
+        except TooLargeError:
+            if longest and not kernels:
+                raise
+        if kernels and kernels[0].size < SHORT_FUNCTION:
+            break
+    return min(kernels, key=lambda kernel: kernel.cost / kernel.width)
+
+
 def _emit_tiles(emit: Emitter, signature: Signature, by_run: Collection[int]) -> None:
     op, width = emit.op, Value(WIDTH, INDEX)
     tiles_per_row = op("quotient", _LANES, width)
@@ -143,25 +167,23 @@ def _emit_tiles(emit: Emitter, signature: Signature, by_run: Collection[int]) ->
     repeat(emit, op("mul", _ROWS, tiles_per_row), tile, [])
 
 
-def _width_for(emit: Emitter) -> int:
+def _width_for(emit: Emitter, padded: int) -> int:
     """Choose the lanes: a short function needs several registers per value to hide latency.
 
-    So does a long one, if most of its work is shared by all lanes.
+    So does a long one, if most of its work is shared by all lanes. Long arrays take
+    fewer lanes, to stay in the cache, and because idle lanes get `padded` bytes of their own.
     """
     size = len(emit.lines) + LANE_COST * emit.lane_by_lane_count
     registers = 8 if size < 2_000 else 4 if size < 4_000 else 2
     vectors = emit.vector_count()
     if 2 * vectors < len(emit.lines) and vectors < 8_000:
         registers = max(registers, 8 if 3 * vectors < len(emit.lines) else 4)
-    return registers * native.doubles_per_register()
-
-
-def _cost(emit: Emitter, width: int) -> float:
-    """Return a rough count of the instructions in one pass over a tile, for comparing kernels."""
-    vectors = emit.vector_count()
-    moves = sum("_rows." in line for line in emit.lines)
-    by_lane = MOVE_COST * moves + LIBRARY_COST * (emit.lane_by_lane_count - moves)
-    return len(emit.lines) + vectors * (width / native.doubles_per_register() - 1) + by_lane * width
+    width = registers * native.doubles_per_register()
+    while width > 1 + (emit.long_bytes < 8 * TILE_BYTES) and width * emit.long_bytes > TILE_BYTES:
+        width //= 2
+    while width > 1 and width * padded > PADDING_BYTES:
+        width //= 2
+    return width
 
 
 def _locate(emit: Emitter, i: int, aval: Any, varying: bool, row: Value, lane: Value) -> Memory:

@@ -27,7 +27,6 @@ class LoopingEmitter(Emitter):
         super().__init__(limit)
         self._longest_unrolled = longest_unrolled
         self._queue: list[Nest] = []
-        self.done: list[Nest] = []
 
     def is_long(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) > self._longest_unrolled
@@ -64,7 +63,6 @@ class LoopingEmitter(Emitter):
         if varying := [nest for nest in nests if nest.varying]:
             self._for_each_run(varying, active)
         self.active = active
-        self.done += nests
 
     def _for_each_run(self, nests: list[Nest], active: Value | None) -> None:
         needed = [x.start for nest in nests for x in nest.reads + nest.writes] + [active]
@@ -80,7 +78,7 @@ class LoopingEmitter(Emitter):
             return self.convert(Value(self.assign(f"load {kind}, ptr {address}"), dtype), x.dtype)
 
         work, done = self.new_name(), self.new_name()
-        with self.counting(Value(WIDTH, INDEX)) as lane:
+        with self.costing(lambda once, _: (0, once)), self.counting(Value(WIDTH, INDEX)) as lane:
             mine = {x: own(x, lane) for x in spills}
             self.branch_if_any(mine[active] if active else Value("1", BOOL), work, done)
             self.start_block(work)
@@ -111,11 +109,11 @@ class LoopingEmitter(Emitter):
 
     def bookmark(self) -> tuple[int, ...]:
         self.flush()
-        return *super().bookmark(), len(self.done)
+        return super().bookmark()
 
     def rewind(self, bookmark: tuple[int, ...]) -> None:
-        super().rewind(bookmark[:-1])
-        del self._queue[:], self.done[bookmark[-1] :]
+        super().rewind(bookmark)
+        self._queue.clear()
 
 
 def submit(emit: Emitter, outputs: Sequence[Output], reduced: Sequence[int] = ()) -> None:

@@ -27,6 +27,8 @@ from tts_jax.fusion.nests import Output
 SMALL = 16
 LONGEST_ROW = 8
 CACHE_LINE = 64
+# What it takes to move an element of a row, in instructions. The address takes as much.
+MOVE_COST = 3
 _ZERO = constant(0, INDEX)
 
 
@@ -51,6 +53,7 @@ class Memory:
     first: int = 0
     invariant: bool = False  # nothing writes to it while the kernel runs
     writable: bool = False  # it is each lane's own, and whoever receives it has its last use
+    corner: Value = _ZERO  # a computed addition to `first`, the same in all lanes
 
     @classmethod
     def allocate(
@@ -97,7 +100,7 @@ class Memory:
     @property
     def access(self) -> Access:
         assert self.lanes is None or self.starts is not None
-        start, strides = self.starts or _ZERO, strides_of(self.shape)
+        start, strides = self._from_pointer(self.starts or _ZERO), strides_of(self.shape)
         return Access(self.pointer, self.dtype, start, self.first, strides, self.invariant)
 
     @property
@@ -150,9 +153,12 @@ class Memory:
     def _enter(self, corner: Value, writing: bool) -> Value:
         """Wait for queued work on the array, and count a corner from the pointer."""
         self.emit.touch(self.pointer, writing)
-        if self.starts is None or self.lanes is not None:
-            return corner
-        return self.emit.op("add", corner, self.starts)
+        if self.starts is not None and self.lanes is None:
+            corner = self.emit.op("add", corner, self.starts)
+        return self._from_pointer(corner)
+
+    def _from_pointer(self, place: Value) -> Value:
+        return place if self.corner == _ZERO else self.emit.op("add", place, self.corner)
 
     def _rows(self, corner: Value, places: list[int]) -> Iterator[range]:
         """Cut distinct places into the runs that one access can reach."""
@@ -186,7 +192,7 @@ class Memory:
         element = llvm_type(self._stored, False)
         name = f"@{define.__name__}.{element}.{length}.{WIDTH}"
         text = functools.partial(define, name, element, length)
-        return self.emit.lane_by_lane(kind, name, text, arguments)
+        return self.emit.lane_by_lane(kind, name, text, arguments, MOVE_COST * (1 + length))
 
     def _address(self, corner: Value, place: int) -> str:
         """Return a pointer and, if the lanes are apart, a pointer to the offset of each."""

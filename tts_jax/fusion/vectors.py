@@ -13,7 +13,14 @@ import numpy as np
 
 from tts_jax.fusion import native
 from tts_jax.fusion.emitter import (
-    BOOL, INDEX, WIDTH, Emitter, Value, constant, llvm_type, stored_type,
+    BOOL,
+    INDEX,
+    WIDTH,
+    Emitter,
+    Value,
+    constant,
+    llvm_type,
+    stored_type,
 )
 from tts_jax.fusion.formulas import Access
 from tts_jax.fusion.nests import Nest, Output
@@ -152,7 +159,9 @@ class NestWriter:
             return x
         picks = ", ".join(f"i32 {min(lane, width)}" for lane in lanes)
         both = f"{x}, {self._emit.spread(fill)}".replace(WIDTH, str(width))
-        return replace(x, name=self._emit.assign(f"shufflevector {both}, <{len(lanes)} x i32> <{picks}>"))
+        return replace(
+            x, name=self._emit.assign(f"shufflevector {both}, <{len(lanes)} x i32> <{picks}>")
+        )
 
     def _position(self, x: Access, offset: int) -> Value:
         position = self._own.get(x.start, x.start)
@@ -170,7 +179,11 @@ class NestWriter:
         emit, stride, dtype = self._emit, x.strides[-1], stored_type(x.dtype)
         if x.pointer is None:
             first = self._position(x, piece.offset)
-            return emit.op("add", first, emit.op("mul", emit.lane_numbers(), stride)) if stride else first
+            return (
+                emit.op("add", first, emit.op("mul", emit.lane_numbers(), stride))
+                if stride
+                else first
+            )
 
         def load(offset: int, vector: bool) -> Value:
             text = f"load {llvm_type(dtype, vector)}, {self._address(x, offset)}, align 1"
@@ -186,7 +199,9 @@ class NestWriter:
         else:
             for lane in range(piece.length):
                 one = load(piece.offset + lane, False)
-                value = replace(value, name=emit.assign(f"insertelement {value}, {one}, i32 {lane}"))
+                value = replace(
+                    value, name=emit.assign(f"insertelement {value}, {one}, i32 {lane}")
+                )
         return emit.convert(value, x.dtype)
 
     def _store(self, place: Access, value: Value, piece: Piece, width: int = 0) -> None:

@@ -4,6 +4,7 @@ Lanes cannot part ways. Code runs if any lane needs it, and the others keep thei
 A large array that a body only updates stays where it is, and only active lanes write to it.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -50,7 +51,7 @@ def loop(
         active = emit.narrowed(running([read_only(x) for x in carry]))
         emit.branch_if_any(active, again, done)
         emit.start_block(again)
-        with emit.only(active):
+        with emit.only(active), emit.costing(functools.partial(_repeated, active)):
             following = body(carry)
         found = [
             x.varying or active.varying or is_varying(y)
@@ -64,6 +65,12 @@ def loop(
     emit.jump(test)
     emit.start_block(done)
     return carry
+
+
+def _repeated(running: Value, once: float, per_lane: float) -> tuple[float, float]:
+    """Guess the passes of a loop. One that lanes leave at different times is an iteration."""
+    passes = 2 if running.varying else 16
+    return passes * once, passes * per_lane
 
 
 def repeat(
@@ -147,10 +154,7 @@ def _scan(
         rows = [_row(x, i) for x in inputs]
         results = evaluate(emit, jaxpr, [*fixed, *carry, *rows], carry)
         for output, result in zip(outputs, results[num_carry:], strict=True):
-            if isinstance(row := _row(output, i, read=False), Memory):
-                assign([row], [result])
-            else:
-                output.write(*row, loaded(result))
+            assign([_row(output, i)], [result])
         return results[:num_carry]
 
     carry = _first_carry(emit, jaxpr, operands, range(num_consts, num_consts + num_carry))
@@ -159,16 +163,9 @@ def _scan(
     return [*carry, *outputs]
 
 
-def _row(array: Memory, i: Value, read: bool = True) -> Any:
-    """Return a long row as memory, and a short one as its values or else its place."""
+def _row(array: Memory, i: Value) -> Memory:
     emit, shape = array.emit, array.shape[1:]
-    corner = emit.op("mul", i, math.prod(shape))
-    if emit.is_long(shape):
-        starts = emit.op("add", array.access.start, corner)
-        return replace(array, shape=shape, starts=starts, writable=False)
-    emit.check_size(math.prod(shape))
-    place = corner, np.arange(math.prod(shape)).reshape(shape)
-    return array.read(*place) if read else place
+    return replace(array.view(shape), corner=emit.op("mul", i, math.prod(shape)), writable=False)
 
 
 def _variable(emit: Emitter, aval: Any, *leading: int) -> Memory:
