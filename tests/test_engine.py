@@ -200,9 +200,19 @@ def test_a_metric_that_cannot_fuse_leaves_the_step_fused():
     np.testing.assert_allclose(result.data["top"][2], result.data["step"])
 
 
-def test_a_short_study_of_a_wide_problem_does_not_wait_for_a_kernel():
+def test_a_wide_problem_runs_fused():
     lsa = tts.LSA(tts.GaussianLinear(np.eye(40), np.ones(40)), 0.5)
     result = tts.run(lsa, steps=10, seeds=2)
+    assert result.backend == "fused"
+    np.testing.assert_allclose(result.final["theta"], 1 - 0.5**10)
+
+
+def test_a_short_study_does_not_wait_for_a_huge_kernel():
+    class Running(tts.GaussianLinear):
+        def direction(self, theta, x):
+            return 1 - theta * jnp.cumsum(jnp.ones(30_000) + 0 * theta)[0]  # it has to be unrolled
+
+    result = tts.run(tts.LSA(Running(1, 1), 0.5), steps=10, seeds=2)
     assert result.backend == "scan"
     np.testing.assert_allclose(result.final["theta"], 1 - 0.5**10)
 

@@ -100,18 +100,19 @@ def operands(name, dtype="float64", shape=(8, 5), lanes=37):
     return x, rng.integers(-10, 10, lanes), rng.integers(0, 6, lanes)
 
 
-def donating(function, x, *others, width=8):
-    kernel = Kernel(trace(function, x, *others), [True] * 3, 5000, width, donated=[0])
+def donating(function, x, *others, width=8, **options):
+    kernel = Kernel(trace(function, x, *others), [True] * 3, 5000, width, donated=[0], **options)
     return [y[0] for y in kernel.bind((1, len(x)))(*(y[None] for y in (x, *others)))]
 
 
+@pytest.mark.parametrize("longest", [None, 2, 8])
 @pytest.mark.parametrize("name", UPDATES | COPIES)
-def test_updates_agree_with_jax(name):
+def test_updates_agree_with_jax(name, longest):
     function, (x, i, n) = (UPDATES | COPIES)[name], operands(name)
     expected, original = reference(function, x, i, n), x.copy()
-    assert_same(fused(function, x, i, n, width=4), expected)
+    assert_same(fused(function, x, i, n, width=4, longest_unrolled=longest), expected)
     np.testing.assert_array_equal(x, original)
-    assert_same(donating(function, x, i, n), expected)
+    assert_same(donating(function, x, i, n, longest_unrolled=longest), expected)
 
 
 @pytest.mark.parametrize("name", UPDATES)

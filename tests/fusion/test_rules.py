@@ -9,7 +9,7 @@ from jax import lax
 from tests.fusion.cases import CASES
 from tests.fusion.compare import check, draw, fused, primitives, reference, rng_for, specials, trace
 from tts_jax.fusion import Kernel, TooLargeError, UnsupportedError
-from tts_jax.fusion.interpreter import RULES
+from tts_jax.fusion.interpreter import LOOP_RULES, RULES
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -18,14 +18,8 @@ pytestmark = pytest.mark.usefixtures("x64")
 def test_rule_agrees_with_jax(name):
     function, arrays, ulps = CASES[name]()
     check(function, *arrays, ulps=ulps)
-
-
-@pytest.mark.parametrize(
-    "name", [name for name, make in CASES.items() if any(x.ndim > 1 for x in make()[1])]
-)
-def test_rule_agrees_with_jax_in_loops(name):
-    function, arrays, ulps = CASES[name]()
-    check(function, *arrays, ulps=ulps, longest_unrolled=1)
+    if any(x.ndim > 1 for x in arrays):
+        check(function, *arrays, ulps=ulps, longest_unrolled=1)
 
 
 def test_every_rule_has_a_case():
@@ -40,6 +34,7 @@ def test_every_rule_has_a_case():
         if jax.__version_info__ < (0, 11)
     }
     assert RULES.keys() - used <= absent
+    assert LOOP_RULES.keys() <= RULES.keys()
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class Nest:
         """Join the axes that can be joined, and order the others."""
         accesses = [x for out in outputs for x in (out.place, *out.formula.inputs)]
         axes = [
-            Axis(n, i in reduced, tuple(x.strides[i] for x in accesses))
+            Axis(int(n), i in reduced, tuple(x.strides[i] for x in accesses))
             for i, n in enumerate(outputs[0].formula.shape)
             if n > 1
         ]

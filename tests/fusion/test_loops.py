@@ -1,0 +1,139 @@
+"""Long arrays, which a kernel loops over: every length, shared memory, and the size of the code."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from scipy import special
+
+import tts_jax as tts
+from tests.fusion.compare import assert_same, fused, reference, rng_for, trace
+from tts_jax.fusion import Kernel, TooLargeError, fastest_kernel, native
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def whole(name, *shapes, lanes=5):
+    """Small whole numbers, whose sums are the same in any order."""
+    rng = rng_for(name)
+    return [rng.integers(-3, 4, (lanes, *shape)).astype(float) for shape in shapes]
+
+
+def check(function, *arrays, ulps=0):
+    options = {"longest_unrolled": 4}
+    assert_same(fused(function, *arrays, **options), reference(function, *arrays), ulps)
+    arrays = [np.broadcast_to(arrays[0][0], arrays[0].shape), *arrays[1:]]
+    mixed = fused(function, *arrays, varying=[False] + [True] * len(arrays[1:]), width=2, **options)
+    assert_same(mixed, reference(function, *arrays), ulps)
+
+
+def algebra(A, x):
+    sums = x @ x, x.sum(), (-abs(x) - 1).max(), (x + 5).min(), (x > -4).all(), (x > 3).any()
+    return sums, A @ x, x[:3] @ A, A.T @ A[:, :2], A.sum(0), (A * x).T, x[::-2] + 1
+
+
+@pytest.mark.parametrize(
+    ("length", "register"), [(5, 8), (23, 8), (32, 8), (77, 8), (37, 4), (11, 2)]
+)
+def test_any_length_on_any_size_of_register(length, register, monkeypatch):
+    monkeypatch.setattr(native, "doubles_per_register", lambda: register)
+    check(algebra, *whole(length, (3, length), (length,)))
+
+
+def stepping(step):
+    """Repeat a step, as often in every lane and as often as each lane likes."""
+
+    def function(A, x, y):
+        counts = 3, abs(x[0]).astype(int)
+        return [lax.fori_loop(0, n, lambda _, c: step(*c), (A, x, y)) for n in counts]
+
+    return function
+
+
+STEPS = {
+    "an average": lambda A, x, y: (A, (new := x + A[0] @ x), y + 2 * (new - x)),
+    "a swap": lambda A, x, y: (A, y, x),
+    "a shift": lambda A, x, y: (A, y, x + y),
+    "one result twice": lambda A, x, y: (A, x + y, x + y),
+    "a transpose": lambda A, x, y: (A + A.T, x, y),
+    "a reversal": lambda A, x, y: (A, x[::-1] + y, jnp.roll(y, 2)),
+    "a square": lambda A, x, y: (A @ A % 3, x @ A % 5, y),
+    "each needs the other's old value": lambda A, x, y: (
+        A + jnp.outer(x, y) % 2,
+        A[1] + x,
+        A[:, 2],
+    ),
+    "the old value after a sum": lambda A, x, y: (A, (new := x + 1), y + (new @ y) % 3 * x),
+    "a row of itself": lambda A, x, y: (A - A[y[0].astype(int)], x, y + 1),
+    "a row updated": lambda A, x, y: (A.at[y[0].astype(int)].add(A[2] + x), A[1], y + 1),
+    "a branch": lambda A, x, y: (A, *lax.cond(x @ y > 0, lambda: (x - y, y), lambda: (x, x + y))),
+    "a branch that swaps": lambda A, x, y: (
+        A,
+        *lax.cond(x[1] > 0, lambda: (y, x), lambda: (x, -y)),
+    ),
+    "an inner scan": lambda A, x, y: (lax.scan(lambda c, r: (c + r, c), x, A)[1] % 7, y, x),
+    "a long chain": lambda A, x, y: (
+        A,
+        lax.fori_loop(0, 300, lambda _, z: 1 - z, x, unroll=True),
+        y,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_overwrites_only_what_it_has_finished_with(name):
+    check(stepping(STEPS[name]), *whole(name, (9, 9), (9,), (9,)))
+
+
+def test_draws_and_functions_of_any_length():
+    def draws(x, key):
+        key = jax.random.key(key.astype(int))
+        uniform = jax.random.uniform(key, x.shape, minval=np.nextafter(-1, 0))
+        return uniform, jax.random.randint(key, x.shape, 0, 9), jnp.exp(x), jnp.sin(x), jnp.tanh(x)
+
+    x, seeds = whole("draws", (7, 301), ())
+    check(draws, x, seeds, ulps=8)
+    uniform = reference(draws, x, seeds)[0]  # XLA's own erf_inv is coarse in the tails
+    assert_same(fused(lax.erf_inv, uniform, longest_unrolled=4), [special.erfinv(uniform)], 32)
+
+
+def test_the_code_does_not_grow_with_the_arrays():
+    def size(length):
+        jaxpr = trace(algebra, *whole("size", (3, length), (length,), lanes=1))
+        return fastest_kernel(jaxpr, [True, True], 10_000).size
+
+    assert size(32 * 1000 + 3) == size(32 * 100 + 3)
+
+
+def test_arrays_that_would_overflow_the_stack_are_refused():
+    jaxpr = trace(lambda x: (y := x * jnp.arange(10**7)) * y[::-1].sum() + y, np.ones(1))
+    with pytest.raises(TooLargeError, match="32 MB"):
+        Kernel(jaxpr, [True], longest_unrolled=8)
+
+
+def wide_algorithms():
+    rng, slow, fast = rng_for("wide"), tts.PowerLaw(0.01, 1, 100), tts.PowerLaw(0.01, 2 / 3, 100)
+    mdp, features = tts.catalog.garnet(30, 2, 3), rng.normal(size=(30, 45)) / 7
+    return {
+        "lqr": lambda x: tts.NestedLoop(tts.catalog.random_lqr(19, 6), slow, 0.01 * x, 2, clip=1),
+        "tdc": lambda x: tts.TwoTimeScaleSGD(
+            tts.PolicyEvaluation(mdp, features, 0.9, trace_decay=0.5), 0.01 * x, fast, average=True
+        ),
+        "gtd2": lambda x: tts.LSA(tts.PolicyEvaluation(mdp, features, 0.9, method="gtd2"), 0.1 * x),
+        "noise": lambda x: tts.LSA(tts.GaussianLinear(np.eye(21), np.ones(21), 0.1, 1), 0.1 * x),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("lqr", 1), ("tdc", 1), ("gtd2", 33), ("noise", 33)]
+)
+def test_wide_problems_agree_with_scan(name, settings):
+    axes = {"x": np.linspace(0.5, 1, settings)}
+    ours, theirs = (
+        tts.sweep(wide_algorithms()[name], axes, steps=150, seeds=3, record=[150], backend=backend)
+        for backend in ("fused", "scan")
+    )
+    for metric in ours.data:
+        np.testing.assert_allclose(ours.data[metric], theirs.data[metric], rtol=1e-9)
+    np.testing.assert_allclose(ours.final["theta"], theirs.final["theta"], rtol=1e-9, atol=1e-12)
