@@ -93,7 +93,6 @@ def studies(titles: list[str], seed: int, folder: str) -> list[str]:
 
         def run(case=case, algorithm=algorithm, results=results, options=options):
             results[:] = [tts.run(algorithm, steps=case.steps, seeds=case.seeds, **options)]
-            assert not results[0].data["diverged"].any()
 
         def sweep(case=case, problem=problem, options=options):
             axes, seeds = {"x": np.geomspace(0.1, 1, SETTINGS)}, case.seeds // SETTINGS
@@ -112,6 +111,8 @@ def studies(titles: list[str], seed: int, folder: str) -> list[str]:
         name = title + " (scan)" * (result.backend == "scan")
         costs = f"{step:.0f}", f"{share:.0%}", f"{swept_step:.0f}"
         row(name, size, *costs, f"+{cold - warm:.1f}", f"+{cold_sweep - swept:.1f}")
+        if lost := int(result.data["diverged"].sum()):
+            missed.append(f"{title}, {size}: {lost} runs were lost, so its figures mean little")
         if title in cases.PROBLEMS and share > MOST_FOR_METRICS:
             missed.append(f"{title}, {size}: metrics take {share:.0%}")
 
