@@ -70,60 +70,74 @@ def timing_metrics():
 
 
 def command_line(title: str, seed: int, folder: str) -> float:
-    case, name = cases.CASES[title], json.dumps(title)
-    path = Path(tempfile.mkdtemp(dir=folder), "study.toml")
+    """Time a small study with its files and figures. A second call finds it finished."""
+    name, path = json.dumps(title), Path(folder, f"{list(cases.CASES).index(title)}.toml")
     path.write_text(
-        f"steps = {case.steps // 10}\nseeds = 128\n"
+        "steps = 1e4\nseeds = 128\n"
         f'problem = {{ type = "cases.problem", title = {name}, seed = {seed} }}\n'
         f'algorithm = {{ type = "cases.algorithm", title = {name} }}\n'
     )
     return python("-m", "tts_jax", "run", path)
 
 
+def study(title: str, size: str, problem) -> tuple[tts.Result, list[str]]:
+    """Print the row of a case. Return its result, and the targets that it missed."""
+    case, results, missed = cases.CASES[title], [], []
+    axes, swept_steps = {"x": np.geomspace(0.1, 1, SETTINGS)}, min(case.steps, 20_000)
+
+    def build(x=1.0):
+        return case.algorithm(problem, x)
+
+    def run():
+        results[:] = [tts.run(build(), steps=case.steps, seeds=case.seeds, progress=False)]
+
+    def sweep():
+        tts.sweep(build, axes, steps=swept_steps, seeds=case.seeds // SETTINGS, progress=False)
+
+    cold = seconds(run)
+    with timing_metrics() as times:
+        warm = seconds(run)
+    (result,), share, cold_sweep, swept = results, sum(times) / warm, seconds(sweep), seconds(sweep)
+    row(
+        title + " (scan)" * (result.backend == "scan"),
+        size,
+        f"{warm / (case.steps * case.seeds) * 1e9:.0f}",
+        f"{share:.0%}",
+        f"{swept / (swept_steps * case.seeds) * 1e9:.0f}",
+        f"{cold - warm:+.1f}",
+        f"{cold_sweep - swept:+.1f}",
+    )
+    if lost := int(result.data["diverged"].sum()):
+        missed.append(f"{title}, {size}: {lost} runs were lost, so its figures mean little")
+    if title in cases.PROBLEMS and share > MOST_FOR_METRICS:
+        missed.append(f"{title}, {size}: metrics take {share:.0%}")
+    return result, missed
+
+
 def studies(titles: list[str], seed: int, folder: str) -> list[str]:
-    """Print a table of the studies, and one of the work around them."""
+    """Print a table of the studies, and one of the work around each new problem or algorithm."""
     heading(
         "Study", "Size", "`run`, ns", "Metrics", "`sweep`, ns", "Cold `run`, s", "Cold `sweep`, s"
     )
     missed, around, seen = [], [], set()
     for title in titles:
-        case, (size, make), results = cases.CASES[title], cases.drawn(title, seed), []
+        size, make = cases.drawn(title, seed)
         building, problem = seconds(make), make()
-        algorithm, options = case.algorithm(problem, 1.0), {"progress": False}
-
-        def run(case=case, algorithm=algorithm, results=results, options=options):
-            results[:] = [tts.run(algorithm, steps=case.steps, seeds=case.seeds, **options)]
-
-        def sweep(case=case, problem=problem, options=options):
-            axes, seeds = {"x": np.geomspace(0.1, 1, SETTINGS)}, case.seeds // SETTINGS
-            steps = min(case.steps, 20_000)
-            tts.sweep(
-                lambda x: case.algorithm(problem, x), axes, steps=steps, seeds=seeds, **options
-            )
-
-        cold = seconds(run)
-        with timing_metrics() as times:
-            warm = seconds(run)
-        share, cold_sweep, swept = sum(times) / warm, seconds(sweep), seconds(sweep)
-        step = warm / (case.steps * case.seeds) * 1e9
-        swept_step = swept / (min(case.steps, 20_000) * case.seeds) * 1e9
-        (result,) = results
-        name = title + " (scan)" * (result.backend == "scan")
-        costs = f"{step:.0f}", f"{share:.0%}", f"{swept_step:.0f}"
-        row(name, size, *costs, f"+{cold - warm:.1f}", f"+{cold_sweep - swept:.1f}")
-        if lost := int(result.data["diverged"].sum()):
-            missed.append(f"{title}, {size}: {lost} runs were lost, so its figures mean little")
-        if title in cases.PROBLEMS and share > MOST_FOR_METRICS:
-            missed.append(f"{title}, {size}: metrics take {share:.0%}")
-
-        if new := {type(problem), type(algorithm)} - seen:
+        result, misses = study(title, size, problem)
+        missed += misses
+        if new := {type(problem), type(result.algorithms.item())} - seen:
             seen |= new
-            tuning = seconds(lambda p=problem: tts.tune(p, 10**4)) if type(problem) in new else ""
+            tune = functools.partial(tts.tune, problem, 10**4)
+            tuning = seconds(tune) if type(problem) in new else ""
             analysis = analyse(result, folder)
             around.append((title, building, *analysis, tuning, command_line(title, seed, folder)))
     heading("Seconds", "Problem", "`rate`", "`plot`", "`save`", "`tune`", "Command line")
     for cells in around:
         row(*cells)
+    title = around[0][0]
+    print(
+        f"\nThe command again, once {title} is finished: {command_line(title, seed, folder):.1f} s"
+    )
     return missed
 
 
