@@ -190,9 +190,14 @@ def planning(seed: int) -> list[str]:
 
 
 def first_result() -> list[str]:
-    code = "import tts_jax as tts, workloads\n"
-    code += 'tts.run(workloads.lqr(critic="whitened"), steps=10**4, seeds=256)'
-    taken, importing = (min(python("-c", x), python("-c", x)) for x in (code, "import tts_jax"))
+    def until_done(code: str) -> float:
+        program = (
+            f"import os, tts_jax as tts, workloads\n{code}\nos._exit(0)"  # without the teardown
+        )
+        return min(python("-c", program) for _ in range(2))
+
+    taken = until_done('tts.run(workloads.lqr(critic="whitened"), steps=10**4, seeds=256)')
+    importing = until_done("")
     print(
         f"\nNew process to first result, LQR, 256 seeds x 1e4 steps: {taken:.1f} s, "
         f"of which {importing:.1f} s are Python and imports"
