@@ -77,6 +77,10 @@ COPIES = {
         0, 3, lambda k, total: total + bump(x, i)[i], x[0]
     ),
     "a scan over itself": lambda x, i, n: lax.scan(lambda y, row: (y.at[i].add(row), row), x, x),
+    "a scan that stacks it": lambda x, i, n: lax.scan(lambda *_: (0, bump(x, i)), 0, length=3),
+    "a scan that carries a part": lambda x, i, n: lax.scan(
+        lambda _, half: (bump(half, i), None), jnp.zeros((4, 5)), x.reshape(2, 4, 5)
+    ),
     "a swap": lambda x, i, n: lax.fori_loop(0, n, lambda k, c: (bump(c[1], i), c[0]), (x, -x)),
     "the old carried beside the new": lambda x, i, n: lax.fori_loop(
         0, n, lambda k, c: (bump(c[0], i), c[0]), (x, x)

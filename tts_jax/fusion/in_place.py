@@ -50,7 +50,10 @@ def _source(equation: Any, output: int) -> Any:
     else:
         return None
     found = [None if (i := origin(body, output)) is None else operands[i] for body in bodies]
-    return found[0] if all(atom is found[0] for atom in found) else None
+    if found[0] is None or any(atom is not found[0] for atom in found):
+        return None
+    # The body of a scan may see one row of the operand, or make one row of the output.
+    return found[0] if found[0].aval.size == equation.outvars[output].aval.size else None
 
 
 def readers_first(equations: list[Any]) -> list[Any]:
