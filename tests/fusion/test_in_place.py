@@ -81,6 +81,9 @@ COPIES = {
     "a scan that carries a part": lambda x, i, n: lax.scan(
         lambda _, half: (bump(half, i), None), jnp.zeros((4, 5)), x.reshape(2, 4, 5)
     ),
+    "a scan over each row": lambda x, i, n: lax.scan(
+        lambda total, row: lax.scan(lambda t, y: (t + y, t), total, row), 0.0, x
+    ),
     "a swap": lambda x, i, n: lax.fori_loop(0, n, lambda k, c: (bump(c[1], i), c[0]), (x, -x)),
     "the old carried beside the new": lambda x, i, n: lax.fori_loop(
         0, n, lambda k, c: (bump(c[0], i), c[0]), (x, x)

@@ -165,7 +165,8 @@ def _scan(
 
 def _row(array: Memory, i: Value) -> Memory:
     emit, shape = array.emit, array.shape[1:]
-    return replace(array.view(shape), corner=emit.op("mul", i, math.prod(shape)), writable=False)
+    corner = emit.op("add", array.corner, emit.op("mul", i, math.prod(shape)))
+    return replace(array.view(shape), corner=corner, writable=False)
 
 
 def _variable(emit: Emitter, aval: Any, *leading: int) -> Memory:
