@@ -73,6 +73,23 @@ def test_slow_steps_are_doubted(scale, note):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize("step_size", [0.0089, 0.0098])
+def test_a_curve_that_is_steepest_between_the_decades_is_doubted(step_size):
+    """Both of the last decades have a slope near −1.6, on the way to −1."""
+    lsa = tts.LSA(tts.GaussianLinear([[1, -0.5], [0.5, 1]], [1, 0], vector_noise=1), step_size)
+    result = tts.run(lsa, steps=10**4, seeds=64, metrics="error")
+    exact = result.theory()["error"]
+    for curves in (result, result_from(np.tile(exact, (2, 1)), exact["step"].values)):
+        with pytest.warns(tts.RateWarning, match="transient"):
+            assert curves.rate().slope < -1.3
+
+
+def test_a_bend_within_the_window_is_doubted():
+    bent = STEPS**-1.0 * np.exp(-0.2 * np.maximum(0.5 - np.abs(np.log10(STEPS) - 5.5), 0))
+    with pytest.warns(tts.RateWarning, match="from step 100,000 to 316,228 and -0.91"):
+        assert result_from(np.tile(bent, (2, 1)), STEPS).rate().slope == pytest.approx(-1)
+
+
 @pytest.mark.parametrize("seeds", [16, 64, 256])
 def test_a_plateau_is_doubted(seeds):
     rng, doubted = np.random.default_rng(seeds), 0

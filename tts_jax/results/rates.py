@@ -6,6 +6,7 @@ The interval here comes from resampling whole runs.
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,9 @@ RESAMPLES = 1000
 DECADE = 10.1
 # With fewer runs the largest 5% cannot tell a heavy tail from chance.
 MIN_RUNS_FOR_TAILS = 60
+# Slopes differ if they are this far apart, and also this many standard errors: the first number
+# for the two stretches of a design, and the second for the further looks at their halves.
+LEAST_CHANGE, ERRORS, FURTHER_ERRORS = 0.02, 3.0, 3.5
 
 
 class RateWarning(UserWarning):
@@ -89,16 +93,50 @@ class Design:
             before = between(min(first / DECADE, steps[max(fitted.start - 1, 0)]), first)
             if window is None or len(steps[before]) > 1:
                 return cls(steps, log_power, fitted, before, fitted)
-        inside = np.log(steps[fitted])
-        middle = fitted.start + int(np.abs(inside - (inside[0] + inside[-1]) / 2).argmin())
-        halves = slice(fitted.start, middle + 1), slice(middle, fitted.stop)
-        return cls(steps, log_power, fitted, *halves)
+        return cls(steps, log_power, fitted, *_halves(steps, fitted))
 
-    def slopes(self, means: np.ndarray, part: slice) -> np.ndarray:
-        """Fit curves whose last axis holds the steps of `part`."""
-        x = np.log(self.steps[part])
-        y = np.log(means) - (self.log_power * np.log(x) if self.log_power else 0)
-        return y @ (x - x.mean()) / np.sum((x - x.mean()) ** 2)
+    @functools.cached_property
+    def comparisons(self) -> list[tuple[slice, slice]]:
+        """The pairs of stretches that hold enough steps, led by `earlier` and `later` if they do.
+
+        Those two agree by accident if the curve is steepest, or flattest, where they meet. Their
+        halves then differ.
+        """
+        if not _are_fitted(self.earlier, self.later):
+            return []
+        further = (_halves(self.steps, part) for part in (self.later, self.earlier))
+        return [(self.earlier, self.later), *(pair for pair in further if _are_fitted(*pair))]
+
+    @functools.cached_property
+    def span(self) -> slice:
+        """All the steps that the fit and its comparisons read."""
+        return slice(min(self.earlier.start, self.window.start), self.window.stop)
+
+    def slopes(self, means: np.ndarray) -> np.ndarray:
+        """Fit curves over `span`. The first axis becomes the window, then each compared stretch."""
+        logs = np.log(means)
+        if self.log_power:
+            logs -= self.log_power * np.log(np.log(self.steps[self.span]))
+        return np.array([logs[..., part] @ weights for part, weights in self._lines])
+
+    @functools.cached_property
+    def _lines(self) -> list[tuple[slice, np.ndarray]]:
+        lines, first = [], self.span.start
+        for part in (self.window, *itertools.chain(*self.comparisons)):
+            x = np.log(self.steps[part])
+            x -= x.mean()
+            lines.append((slice(part.start - first, part.stop - first), x / (x @ x)))
+        return lines
+
+
+def _halves(steps: np.ndarray, part: slice) -> tuple[slice, slice]:
+    inside = np.log(steps[part])
+    middle = part.start + int(np.abs(inside - (inside[0] + inside[-1]) / 2).argmin())
+    return slice(part.start, middle + 1), slice(middle, part.stop)
+
+
+def _are_fitted(*parts: slice) -> bool:
+    return all(part.stop - part.start >= 2 for part in parts)
 
 
 def _ends(window: Any) -> tuple[float, float]:
@@ -128,27 +166,24 @@ def fit_rate(runs: Survivors, design: Design, survivors: bool) -> Rate:
         notes.append("the mean is not positive and finite throughout the window, so it has no rate")
         return answer(np.nan, np.nan, np.nan, notes=tuple(notes))
 
-    resample = _resampler(runs, design)
-    slope = float(design.slopes(mean[design.window], design.window))
-    error = np.std(design.slopes(resample(design.window), design.window))
-    radius = float(t_quantile(groups) * _unbias(groups) * error)
+    slopes, resampled = design.slopes(mean[design.span]), design.slopes(_resample(runs, design))
+    slope = float(slopes[0])
+    radius = float(t_quantile(groups) * _unbias(groups) * np.std(resampled[0]))
     if not math.isfinite(radius):
         notes.append("too few runs, or too noisy a mean, for an interval; use more seeds")
     doubts = (
-        _transient(mean, resample, design, groups),
+        _transient(slopes[1:], resampled[1:], design, groups),
         _stalled(mean, abs(slope) - np.nan_to_num(radius), design),
         _heavy_tailed(runs.largest[:, design.window], count),
     )
     return answer(slope, slope - radius, slope + radius, notes=(*notes, *filter(None, doubts)))
 
 
-def _resampler(runs: Survivors, design: Design) -> Any:
-    """Return a function that gives the bootstrap's mean curves on a part of the design."""
-    first, end = min(design.earlier.start, design.window.start), design.window.stop
+def _resample(runs: Survivors, design: Design) -> np.ndarray:
+    """Return the bootstrap's mean curves."""
     # One product, since reading the multiplicities is most of the cost.
-    totals = _multiplicities(len(runs.sizes)) @ np.c_[runs.sums[:, first:end], runs.sizes]
-    means = totals[:, :-1] / totals[:, -1:]
-    return lambda part: means[:, part.start - first : part.stop - first]
+    totals = _multiplicities(len(runs.sizes)) @ np.c_[runs.sums[:, design.span], runs.sizes]
+    return totals[:, :-1] / totals[:, -1:]
 
 
 @functools.lru_cache(maxsize=4)
@@ -163,20 +198,26 @@ def _unbias(runs: int) -> float:
     return math.sqrt(runs / (runs - 1)) if runs > 1 else math.nan
 
 
-def _transient(mean: np.ndarray, resample: Any, design: Design, runs: int) -> str | None:
-    parts = design.earlier, design.later
-    if min(len(design.steps[part]) for part in parts) < 2:
+def _transient(slopes: np.ndarray, resampled: np.ndarray, design: Design, runs: int) -> str | None:
+    if not design.comparisons:
         return "too few steps were recorded to rule out a transient; run or record more"
-    before, after = (design.slopes(mean[part], part) for part in parts)
-    changes = np.subtract(*(design.slopes(resample(part), part) for part in parts))
-    if abs(after - before) <= np.fmax(3 * _unbias(runs) * np.std(changes), 0.02):
-        return None
-    if after > max(before, 0):
-        return f"the mean is growing ever faster, with slope {after:.2f}; the runs may be diverging"
-    return (
-        f"still in a transient: the slope is {before:.2f} before step "
-        f"{design.steps[design.later][0]:,} and {after:.2f} after it; run longer"
-    )
+    errors = _unbias(runs) * np.std(resampled[1::2] - resampled[::2], axis=1)
+    for i, (earlier, later) in enumerate(design.comparisons):
+        before, after = slopes[2 * i : 2 * i + 2]
+        allowed = np.fmax((FURTHER_ERRORS if i else ERRORS) * errors[i], LEAST_CHANGE)
+        if abs(after - before) <= allowed:
+            continue
+        if after > max(before, 0):
+            return (
+                f"the mean is growing ever faster, with slope {after:.2f}; the runs may be "
+                "diverging"
+            )
+        first, middle, last = design.steps[[earlier.start, later.start, later.stop - 1]]
+        return (
+            f"still in a transient: the slope is {before:.2f} from step {first:,} to {middle:,} "
+            f"and {after:.2f} from there to {last:,}; run longer"
+        )
+    return None
 
 
 def _stalled(mean: np.ndarray, least_slope: float, design: Design) -> str | None:
