@@ -11,7 +11,7 @@ WEAK = tts.PowerLaw(0.25, 3 / 5), tts.PowerLaw(1, 2 / 5)
 @pytest.mark.parametrize(
     ("build", "steps", "metric", "slope"),
     [
-        (tts.catalog.sharp, STRONG, "error", -2 / 3),
+        (tts.catalog.strongly_convex, STRONG, "error", -2 / 3),
         (tts.catalog.polyak_lojasiewicz, (tts.PowerLaw(1, 1, 23), STRONG[1]), "gap", -2 / 3),
         (tts.catalog.non_convex, WEAK, "grad_norm_sq", -2 / 5),
     ],

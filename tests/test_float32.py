@@ -67,7 +67,9 @@ STUDIES = {
     "halving": lambda: tts.HalvingLSA(chain(), 1.0),
     "batch means": lambda: tts.BatchMeans(tts.RichardsonRomberg(chain(), 0.2), 0.9, 3),
     "traces": lambda: tts.LSA(tts.catalog.random_walk(trace_decay=0.5), 0.05),
-    "adam": lambda: tts.NestedLoop(tts.catalog.sharp(), 0.01, 0.1, 2, optimizer=optax.adam(1.0)),
+    "adam": lambda: tts.NestedLoop(
+        tts.catalog.strongly_convex(), 0.01, 0.1, 2, optimizer=optax.adam(1.0)
+    ),
 }
 
 

@@ -149,7 +149,7 @@ def test_the_mean_mspbe_on_independent_transitions(method, exact):
 
 def test_baird_diverges_under_td_and_not_under_tdc():
     options = {"steps": 1000, "seeds": 4096, "record": [0, 1000]}
-    td = tts.run(tts.LSA(baird(method="td0", sampling="iid"), 0.01), **options)
+    td = tts.run(tts.LSA(baird(method="td", sampling="iid"), 0.01), **options)
     mean_path = [*[114.4337161] * 6, 6.850030342, 335.0012091]
     np.testing.assert_allclose(td.final["theta"].mean(0), mean_path, rtol=0.03)
     tdc = tts.run(tts.LSA(baird(ratio=10, sampling="iid"), 0.005), **options)

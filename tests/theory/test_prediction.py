@@ -18,7 +18,7 @@ def test_the_constant_of_the_papers_lqr(scale, constant):
     assert curve["gap"].item() * 10**11 == pytest.approx(constant, rel=0.04)
 
 
-@pytest.mark.parametrize("problem", [tts.catalog.sharp(), Sharp()])
+@pytest.mark.parametrize("problem", [tts.catalog.strongly_convex(), Sharp()])
 def test_a_kink_in_h_gives_the_papers_rate(problem):
     steps = np.array([10**8, 10**10])
     curve = predicted_curve(tts.TwoTimeScaleSGD(problem, *SHARP_STEPS), steps)["error"]
@@ -37,7 +37,7 @@ def test_a_linear_problem_follows_its_curve_through_the_warm_up_and_the_transien
 
 
 def test_a_result_keeps_the_prediction_as_data_and_draws_it(tmp_path):
-    sgd = tts.TwoTimeScaleSGD(tts.catalog.sharp(), *SHARP_STEPS)
+    sgd = tts.TwoTimeScaleSGD(tts.catalog.strongly_convex(), *SHARP_STEPS)
     result = tts.run(sgd, steps=10_000, seeds=256)
     assert "max_seconds=5" in result.theory()["refusals"].item()
     assert result.theory(max_seconds=5)["refusals"].item() == ""
@@ -49,7 +49,7 @@ def test_a_result_keeps_the_prediction_as_data_and_draws_it(tmp_path):
 
 
 def test_what_it_does_not_cover():
-    sharp = tts.catalog.sharp()
+    sharp = tts.catalog.strongly_convex()
     with pytest.raises(TheoryError, match="without `average`"):
         predicted_curve(tts.TwoTimeScaleSGD(sharp, *SHARP_STEPS, average=True), 10)
     with pytest.raises(TheoryError, match="TwoTimeScaleSGD itself"):

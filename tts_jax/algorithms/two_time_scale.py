@@ -203,7 +203,7 @@ class NestedLoop(TwoTimeScaleSGD):
     them fairly. The other options are those of `TwoTimeScaleSGD`.
 
     >>> import tts_jax as tts
-    >>> nested = NestedLoop(tts.catalog.sharp(), alpha=0.1, beta=0.5, critic_steps=10)
+    >>> nested = NestedLoop(tts.catalog.strongly_convex(), alpha=0.1, beta=0.5, critic_steps=10)
     >>> tts.run(nested, steps=9, seeds=1).final["theta"]
     array([1.])
     """

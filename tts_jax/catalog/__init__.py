@@ -10,7 +10,7 @@ from tts_jax.catalog.counterexamples import (
 )
 from tts_jax.catalog.mdps import forest, garnet
 from tts_jax.catalog.prediction import baird, boyan, random_walk
-from tts_jax.catalog.rates import non_convex, polyak_lojasiewicz, sharp, strongly_convex
+from tts_jax.catalog.rates import non_convex, polyak_lojasiewicz, strongly_convex
 
 __all__ = [
     "baird",
@@ -24,7 +24,6 @@ __all__ = [
     "polyak_lojasiewicz",
     "random_lqr",
     "random_walk",
-    "sharp",
     "sign_flip",
     "slow_axis",
     "slow_rotation",

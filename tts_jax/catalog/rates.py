@@ -83,7 +83,7 @@ class Tracking(TwoTimeScaleProblem):
 
 
 def strongly_convex(initial: float = 1.0) -> Tracking:
-    """Return f = θ²/2, whose `error` attains k^(−2/3).
+    """Return f = θ²/2, whose `error` attains k^(−2/3), so that the paper's rate is sharp.
 
     With α_k = α₀/(k + k₀) and β_k of order k^(−b), b < 1, the mean error tends to
     (α₀/(α₀ − b/2))² β_k/π. Try `PowerLaw(4, 1, 23)` and `PowerLaw(8, 2 / 3, 23)`.
@@ -92,11 +92,6 @@ def strongly_convex(initial: float = 1.0) -> Tracking:
     4.5
     """
     return Tracking("strongly convex", initial)
-
-
-def sharp() -> Tracking:
-    """Return the problem that attains k^(−2/3), which is `strongly_convex()`."""
-    return strongly_convex()
 
 
 def polyak_lojasiewicz(initial: float = 3.0) -> Tracking:

@@ -36,7 +36,7 @@ from tts_jax.problems.rows import Rows
 from tts_jax.problems.sparse import Sparse, dense_like, is_sparse
 from tts_jax.problems.td_solution import TDSolution
 
-METHODS = ("td", "td0", "gtd", "gtd2", "tdc", "tdrc")
+METHODS = ("td", "gtd", "gtd2", "tdc", "tdrc")
 
 
 class _Log(NamedTuple):
@@ -57,7 +57,7 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
         discount: γ. It may be 1 if every episode ends.
         target, behavior: probabilities over (state, action) or over actions alone, or an integer
             action for each state. One that is missing is the other; if both are, they are uniform.
-        method: "td" (or "td0"), "gtd", "gtd2", "tdc" or "tdrc".
+        method: "td", "gtd", "gtd2", "tdc" or "tdrc". Without a trace, "td" is TD(0).
         sampling: "markov" follows a trajectory from the MDP's initial distribution, episode after
             episode. "iid" draws each transition from that trajectory's steady state.
         trace_decay: λ.
@@ -101,14 +101,13 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
         initial: Any = None,
     ):
         self.discount = fraction("discount", discount, allow_one=True)
-        self.method = one_of("method", method, METHODS).removesuffix("0")
+        self.method = one_of("method", method, METHODS)
         self.sampling = one_of("sampling", sampling, ["markov", "iid"])
         self.ratio = magnitude("ratio", ratio, allow_zero=False)
         decay = fraction("trace_decay", trace_decay, allow_one=True)
         self.trace_decay = decay if decay else None
-        if decay and (sampling == "iid" or method == "td0"):
-            fix = "sampling='markov'" if sampling == "iid" else "method='td'"
-            raise ValueError(f"trace_decay is {decay:g}, and a trace needs {fix}")
+        if decay and sampling == "iid":
+            raise ValueError(f"trace_decay is {decay:g}, and a trace needs sampling='markov'")
         if isinstance(mdp, _Log):
             self._read_log(mdp, features)
         else:

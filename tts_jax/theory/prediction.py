@@ -57,7 +57,7 @@ def predicted_curve(algorithm: Any, steps: Any, *, seed: int = 0) -> xr.Dataset:
 
     >>> import tts_jax as tts
     >>> steps = tts.PowerLaw(4, 1, 23), tts.PowerLaw(8, 2 / 3, 23)
-    >>> curve = predicted_curve(tts.TwoTimeScaleSGD(tts.catalog.sharp(), *steps), [10**6])
+    >>> curve = predicted_curve(tts.TwoTimeScaleSGD(tts.catalog.strongly_convex(), *steps), [10**6])
     >>> print(f"{curve['error'].item():.0e}")
     3e-04
     """

@@ -22,7 +22,7 @@ from tts_jax.theory.moments import Triangles, two_sided
 from tts_jax.theory.small_steps import SmallSteps, preconditioned_cost
 from tts_jax.theory.solvers import BASIS, Lyapunov, Operator, triangular_sylvester
 
-TASK = "its stability threshold"
+TASK = "its mean-square threshold"
 
 
 def max_step_size(problem: Any, *, max_seconds: float = MAX_SECONDS) -> float:

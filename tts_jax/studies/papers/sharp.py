@@ -1,4 +1,4 @@
-"""Theorem 1's rate is attained, by `catalog.sharp` under the theorem's step sizes.
+"""Theorem 1's rate is attained, by `catalog.strongly_convex` under the theorem's step sizes.
 
 With α_k = α₀/(k + k₀) and β_k = β₀/(k + k₀)^b, b < 1, its mean error tends to
 (α₀/(α₀ − b/2))² β_k/π. So the rate is that of β, and it is sharp for the schedule alone: on this
@@ -18,7 +18,7 @@ EXPONENTS = {"1/2": 1 / 2, "2/3": 2 / 3, "5/6": 5 / 6}
 
 def build(b: float) -> tts.TwoTimeScaleSGD:
     alpha, beta = tts.PowerLaw(ALPHA, 1, OFFSET), tts.PowerLaw(BETA, b, OFFSET)
-    return tts.TwoTimeScaleSGD(tts.catalog.sharp(), alpha, beta)
+    return tts.TwoTimeScaleSGD(tts.catalog.strongly_convex(), alpha, beta)
 
 
 def asymptote(b: float, steps: xr.DataArray) -> xr.DataArray:
