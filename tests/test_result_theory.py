@@ -11,6 +11,7 @@ from tests.linear_problems import three_states
 from tests.problems import clock, rotation_lsa
 from tests.test_display import drawn, legend
 from tests.test_finite_linear import EXACT
+from tts_jax.results import predictions
 
 pytestmark = pytest.mark.filterwarnings("error::tts_jax.ResultWarning")
 
@@ -33,8 +34,9 @@ def headings(result):
 @pytest.fixture
 def no_theory(monkeypatch):
     def forbid():
-        for name in ("exact_mse", "max_step_size", "mse_bound", "bias"):
+        for name in ("exact_mse", "max_step_size", "mse_bound"):
             monkeypatch.setattr(tts.theory, name, None)
+        monkeypatch.setattr(predictions, "bias_if_stable", None)
 
     return forbid
 
@@ -137,6 +139,9 @@ def test_the_cap_is_owned_up_to_and_can_be_raised():
     axes = {"noise": np.linspace(0, 20, 800)}
     grid = tts.sweep(rotation_lsa, axes, steps=10, seeds=1, record=[10])
     assert "unchecked   stability at 800 of 800 settings" in repr(grid)
+    assert "skipped stability at 800 of 800 settings" in grid.plot().get_title(loc="left")
+    with pytest.warns(tts.ResultWarning, match="notes skip stability at 800 of 800"):
+        assert (grid.notes == "").all()
     assert "too many for max_seconds=3" in grid.theory()["refusals"].values[0]
     assert headings(grid.sel(noise=20)) == ["past the mean-square threshold"]
     part = grid.sel(noise=slice(0, 0.1))
@@ -144,6 +149,19 @@ def test_the_cap_is_owned_up_to_and_can_be_raised():
     assert part.theory(max_seconds=np.inf)["stability_threshold"].notnull().all()
     with pytest.raises(ValueError, match="max_seconds is -1"):
         part.theory(max_seconds=-1)
+
+
+def test_the_default_cap_finds_the_bias_of_each_setting_of_a_td_sweep():
+    features = np.random.default_rng(0).normal(size=(12, 4))
+    problem = tts.PolicyEvaluation(tts.catalog.garnet(12, 3, 3), features, 0.9, method="tdc")
+    axes = {"step_size": np.geomspace(1e-3, 0.02, 60)}
+    options = {"steps": 1000, "seeds": 1, "metrics": "mspbe"}
+    grid = tts.sweep(lambda step_size: tts.LSA(problem, step_size), axes, **options)
+    with pytest.warns(tts.ResultWarning, match="skip Markov bias at 60 of 60"):
+        assert (grid.notes == "").all()  # with no `error`, it needs the exact curves too
+    biases = grid.theory()["squared_bias"]
+    assert biases.notnull().all()
+    assert biases[-1] == pytest.approx(np.sum(tts.theory.bias(problem, 0.02) ** 2))
 
 
 def test_methods_of_different_kinds_share_a_sweep(tmp_path):

@@ -65,6 +65,27 @@ def find(predictions: Predictions, final: Final, data: xr.Dataset, steps: int) -
     ]
 
 
+def skipped(predictions: Predictions, data: xr.Dataset, curves: bool = False) -> list[str]:
+    """Say which checks, and if asked which exact curves, were left out for their cost."""
+    dear = predictions.too_dear
+    gaps = {
+        "stability": dear(THRESHOLD),
+        "Markov bias": dear(BIAS) | (dear(CURVES) & has_unjudged_bias(predictions, data)),
+        "exact mean": dear(CURVES) & curves,
+    }
+    return [name + at_settings(gap.sum(), gap.size) for name, gap in gaps.items() if gap.any()]
+
+
+def has_unjudged_bias(predictions: Predictions, data: xr.Dataset) -> np.ndarray:
+    """Tell which settings have a bias, and no `error`, recorded or exact, to compare it with."""
+    no_curve = np.isnan(predictions.column("error", 1)[:, -1])
+    return (predictions.column(BIAS) > 0) & no_curve & ("error" not in data.data_vars)
+
+
+def at_settings(count: int, settings: int) -> str:
+    return f" at {count:,} of {settings:,} settings" * (settings > 1)
+
+
 def by_heading(notes: Sequence[Note]) -> list[list[Note]]:
     headings = dict.fromkeys(note.heading for note in notes)
     return [[note for note in notes if note.heading == heading] for heading in headings]

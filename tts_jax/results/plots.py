@@ -17,7 +17,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
-from tts_jax.results.notes import Note
+from tts_jax.results.notes import Note, at_settings
 from tts_jax.results.rates import Rate
 from tts_jax.results.summary import short
 
@@ -101,13 +101,16 @@ def heatmap(ax: Axes, band: xr.Dataset, name: str) -> None:
     _finish(ax, [], across, up, band)
 
 
-def headings(ax: Axes, kinds: list[list[Note]], settings: int, label: str | None) -> None:
-    """Name each kind of note above the axes, after those of earlier results on them."""
-    lines = ax.get_title(loc="left").strip("\n").splitlines()
+def headings(
+    ax: Axes, kinds: list[list[Note]], skipped: list[str], settings: int, label: str | None
+) -> None:
+    """Name each kind of note and each gap above the axes, after those of earlier results."""
+    lines, whose = ax.get_title(loc="left").strip("\n").splitlines(), f"{label}: " * bool(label)
     for notes in kinds:
-        where = f" at {len(notes):,} of {settings:,} settings (○)" * (settings > 1)
-        lines.append(f"! {f'{label}: ' * bool(label)}{notes[0].heading}{where}")
-    if kinds:
+        where = at_settings(len(notes), settings) + " (○)" * (settings > 1)
+        lines.append(f"! {whose}{notes[0].heading}{where}")
+    lines += [f"? {whose}skipped {gap}; see theory(max_seconds)" for gap in skipped]
+    if kinds or skipped:
         # The last row is left to any other title, which a narrow figure has no room beside.
         text = "\n".join(dict.fromkeys(lines)) + "\n" * bool(ax.get_title(loc="right"))
         ax.set_title(text, loc="left", color="crimson", fontsize="small", parse_math=False)

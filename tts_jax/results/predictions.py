@@ -27,6 +27,7 @@ from tts_jax.problems.gaussian_linear import GaussianLinear
 from tts_jax.problems.least_squares import LeastSquares
 from tts_jax.results.final import Leaves
 from tts_jax.schedules import PowerLaw
+from tts_jax.theory.stationary import bias_if_stable
 
 # The theory's nominal seconds for each task, which the settings share equally.
 MAX_SECONDS = 3.0
@@ -34,7 +35,7 @@ MAX_SECONDS = 3.0
 CALL_SECONDS, STEP_SECONDS = 0.004, 1e-4
 
 THRESHOLD, BIAS, CURVES, BOUND = "stability_threshold", "squared_bias", "curves", "error_bound"
-TASKS = THRESHOLD, BIAS, CURVES, BOUND
+TASKS = THRESHOLD, BIAS, CURVES, BOUND  # the bias needs the threshold first
 # Columns that describe the algorithm. For `HalvingLSA` the step size is the median of its runs'
 # last ones; for the others, HALVES_FROM is 0.
 FACTS = STEP_SIZE, BURN_IN, HALVES_FROM, BATCHES = "step size", "burn-in", "halves from", "batches"
@@ -91,6 +92,10 @@ class Predictions:
     def refusals(self, task: str) -> np.ndarray:
         return self.columns.get(refusal(task), np.broadcast_to("", len(self.algorithms)))
 
+    def too_dear(self, task: str) -> np.ndarray:
+        """Tell which rows a higher `max_seconds` might answer."""
+        return np.array(["max_seconds" in text for text in self.refusals(task)])
+
     def as_dataset(self, grid: xr.DataArray) -> xr.Dataset:
         """Lay the answers out over the axes of an array, and `step`."""
         refusals = [
@@ -143,9 +148,7 @@ class Predictions:
         gaps: list[int] = np.flatnonzero(np.isnan(known[:, 0])).tolist()
         rows = [i for i in gaps if _recursion(self.algorithms[i])]
         if task == BIAS:
-            independent = {i for i in rows if not _is_markov(_lsa(self.algorithms[i]).problem)}
-            self._store(list(independent), {BIAS: 0.0})
-            rows = [i for i in rows if i not in independent]
+            rows = self._settle_plain_biases(rows)
         batches = self._by_problem(rows) if task == THRESHOLD else [[i] for i in rows]
         least = CALL_SECONDS + STEP_SECONDS * len(self.steps) * (task in (CURVES, BOUND))
         for batch in batches:
@@ -158,6 +161,21 @@ class Predictions:
                 if share < max_seconds and "max_seconds" in answer[refusal(task)]:
                     answer[refusal(task)] += f" ({len(batches):,} settings share max_seconds)"
             self._store(batch, answer)
+
+    def _settle_plain_biases(self, rows: list[int]) -> list[int]:
+        """Store the answers that need no solve, and return the rows left, which are stable."""
+        step_sizes, thresholds, left = self.column(STEP_SIZE), self.column(THRESHOLD), []
+        for row in rows:
+            if not _is_markov(_lsa(self.algorithms[row]).problem):
+                self._store([row], {BIAS: 0.0})
+            elif step_sizes[row] < thresholds[row]:
+                left.append(row)
+            elif np.isnan(step_sizes[row]):
+                self._store([row], {refusal(BIAS): "the theory needs a constant step size"})
+            else:
+                why = self.refusals(THRESHOLD)[row] or "the step size is past the threshold"
+                self._store([row], {refusal(BIAS): why})
+        return left
 
     def _subject(self, task: str, row: int) -> Any:
         """Return what to ask about. `HalvingLSA` has the long run of the `LSA` that it ends as."""
@@ -242,7 +260,7 @@ def _threshold(algorithm: Any, steps: np.ndarray, seconds: float) -> dict[str, A
 
 
 def _bias(algorithm: Any, steps: np.ndarray, seconds: float) -> dict[str, Any]:
-    return {BIAS: np.sum(theory.bias(algorithm, max_seconds=seconds) ** 2)}
+    return {BIAS: np.sum(bias_if_stable(algorithm, seconds) ** 2)}
 
 
 def _curves(algorithm: Any, steps: np.ndarray, seconds: float) -> dict[str, Any]:

@@ -80,9 +80,13 @@ class Result:
         """The reasons to doubt a linear algorithm's result, such as a step size that is unstable.
 
         A tuple of texts or, for a sweep, a DataArray over the axes that is "" where all is well.
-        Reading a mean raises them as a `ResultWarning`.
+        Reading a mean raises them as a `ResultWarning`. Reading them raises one if a check was
+        skipped for its cost.
         """
         texts = self._notes_by_setting()
+        if skipped := notes.skipped(self._predictions, self.data):
+            advice = "call theory(max_seconds=60), or more, first"
+            warn(f"the notes skip {' and '.join(skipped)}, as too costly; {advice}", ResultWarning)
         if not self.axes:
             return texts[0]
         joined = np.reshape(["\n".join(text) for text in texts], self._grid.shape)
@@ -147,7 +151,7 @@ class Result:
             warn(f"the best setting lost {lost:.1%} of its runs", UserWarning)
         best = {axis: self.data[axis][i].item() for axis, i in zip(self.axes, point, strict=True)}
         part = self._take(dict(zip(self.axes, point, strict=True)))
-        for note in part.notes:
+        for note in map(str, part._notes()):
             warn(f"at the best setting, {note}" if self.axes else note, ResultWarning)
         return best
 
@@ -226,7 +230,9 @@ class Result:
         else:
             guides = real_array("slopes", slopes).ravel().tolist()
             plots.curves(ax, band, name, label, guides, reference)
-        plots.headings(ax, notes.by_heading(found), self._grid.size, label)
+        # Some exact means without the others would mislead; none at all do not.
+        skipped = notes.skipped(self._predictions, self.data, curves=plots.EXACT in band)
+        plots.headings(ax, notes.by_heading(found), skipped * theory, self._grid.size, label)
         return ax
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -244,7 +250,7 @@ class Result:
     def _rows(self) -> list[tuple[str, str]]:
         doubts = [("!", line) for line in summary.describe(self._notes(), self.data)]
         rows = summary.rows(self.data, self.settings, self.backend)
-        return rows + summary.theory_rows(self._predictions) + doubts
+        return rows + summary.theory_rows(self._predictions, self.data) + doubts
 
     @functools.cached_property
     def _grid(self) -> xr.DataArray:

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from tts_jax.results import statistics
-from tts_jax.results.notes import Note, by_heading
+from tts_jax.results.notes import Note, at_settings, by_heading, has_unjudged_bias
 from tts_jax.results.predictions import BIAS, STEP_SIZE, THRESHOLD, Predictions
 
 
@@ -30,18 +30,19 @@ def describe(notes: Sequence[Note], data: xr.Dataset) -> list[str]:
     return lines
 
 
-def theory_rows(predictions: Predictions) -> list[tuple[str, str]]:
+def theory_rows(predictions: Predictions, data: xr.Dataset) -> list[tuple[str, str]]:
     """Give the threshold, and own up to the checks that were not made."""
     thresholds, lines = predictions.column(THRESHOLD), []
     if (known := thresholds[thresholds > 0]).size:
         span = " to ".join(dict.fromkeys(f"{x:.4g}" for x in (known.min(), known.max())))
         lines.append(("threshold", f"step sizes below {span} are stable in mean square"))
     unchecked = np.isnan(thresholds) & (predictions.refusals(THRESHOLD) != "")
-    stable = predictions.column(STEP_SIZE) < thresholds
-    gaps = {"stability": unchecked, "Markov bias": stable & np.isnan(predictions.column(BIAS))}
+    may_be_stable = unchecked | (predictions.column(STEP_SIZE) < thresholds)
+    no_bias = may_be_stable & np.isnan(predictions.column(BIAS))
+    gaps = {"stability": unchecked, "Markov bias": no_bias | has_unjudged_bias(predictions, data)}
     for name, gap in gaps.items():
         if gap.any():
-            where = f" at {gap.sum():,} of {gap.size:,} settings" * (gap.size > 1)
+            where = at_settings(gap.sum(), gap.size)
             lines.append(("unchecked", f'{name}{where}; theory()["refusals"] says why'))
     return lines
 

@@ -31,8 +31,12 @@ def bias(problem: Any, step_size: Any = None, *, max_seconds: float = MAX_SECOND
     >>> bias(sticky, 0.1).round(4)
     array([0.2238])
     """
-    state = _Stationary(setting_of(problem, step_size, max_seconds))
-    return state.readout @ state.mean()[0, 0, 1:]
+    return _Stationary(setting_of(problem, step_size, max_seconds)).bias()
+
+
+def bias_if_stable(algorithm: Any, max_seconds: float) -> np.ndarray:
+    """Return `bias` without the check of stability, which is most of its cost."""
+    return _Stationary(setting_of(algorithm, None, max_seconds), known_stable=True).bias()
 
 
 def first_order_bias(problem: Any, *, max_seconds: float = MAX_SECONDS) -> np.ndarray:
@@ -99,14 +103,18 @@ def _constant(law: Law) -> np.ndarray:
 
 
 class _Stationary:
-    def __init__(self, setting: Setting):
-        require_stable(setting)
+    def __init__(self, setting: Setting, known_stable: bool = False):
+        if not known_stable:
+            require_stable(setting)
         self.law, self.readout, self.step_size = setting.law, setting.readout, setting.step_size
         self.small, self.budget = SmallSteps(self.law), setting.model.budget
 
     def visible(self, covariance: np.ndarray) -> np.ndarray:
         seen = self.readout @ covariance @ self.readout.T
         return (seen + seen.T) / 2
+
+    def bias(self) -> np.ndarray:
+        return self.readout @ self.mean()[0, 0, 1:]
 
     def mean(self) -> np.ndarray:
         constant = _constant(self.law)
