@@ -134,3 +134,42 @@ def test_with_dependent_columns_the_error_is_the_distance_to_the_minimisers(shap
     np.testing.assert_allclose(result.final["theta"][0], start + correction, atol=1e-10)
     assert result.mean("error")[0] == pytest.approx(correction @ correction)
     assert result.mean("last_error")[-1] < 1e-20
+
+
+def with_a_sum(dtype):
+    X, y = data(200, 5)
+    X = X.astype(dtype)
+    X[:, 4] = X[:, :4] @ np.array([0.3, 1.7, -0.9, 0.1], dtype)
+    return X, y
+
+
+@pytest.mark.parametrize(
+    "form", [np.asarray, jax.numpy.asarray, pd.DataFrame, scipy.sparse.csr_array]
+)
+def test_columns_that_are_dependent_in_float32_are_dependent(form):
+    (X, y), exact = with_a_sum(np.float32), LeastSquares(*with_a_sum(np.float64))
+    assert np.linalg.norm(np.linalg.lstsq(X.astype(float), y)[0]) > 1e4
+    problem, start = LeastSquares(form(X), y), np.arange(5.0)
+    np.testing.assert_allclose(problem.optimum, exact.optimum, atol=1e-6)
+    ours, theirs = (x.started_at(start).optimum for x in (problem, exact))
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    assert tts.theory.max_step_size(problem) == pytest.approx(tts.theory.max_step_size(exact))
+
+
+def test_independent_float32_columns_are_left_alone_in_any_units():
+    X, y = data(200, 5)
+    X[:, 1] = X[:, 0] + 1e-4 * X[:, 1]
+    X = (X * [1, 1, 1e-4, 1e4, 1]).astype(np.float32)
+    problem = LeastSquares(X, y)
+    np.testing.assert_array_equal(problem.X.matrix(), X)
+    np.testing.assert_allclose(problem.optimum, np.linalg.lstsq(X.astype(float), y)[0])
+
+
+def test_large_sparse_float32_data_that_are_dependent_are_refused(monkeypatch):
+    monkeypatch.setattr(least_squares, "DENSE_ENTRIES", 0)
+    X, y = with_a_sum(np.float32)
+    with pytest.raises(ValueError, match=r"columns \[0 1 2 4\] of X are dependent"):
+        LeastSquares(scipy.sparse.csr_array(X), y)
+    X[:, 4] = X[:, 0]
+    optimum = LeastSquares(scipy.sparse.csr_array(X), y).optimum
+    np.testing.assert_allclose(optimum, np.linalg.lstsq(X.astype(float), y)[0], atol=1e-10)
