@@ -138,7 +138,7 @@ def test_a_full_disk_leaves_whole_files_and_the_study_recovers(run, output, monk
 def test_a_tuned_study_resumes_with_the_same_choices(run, output, monkeypatch):
     calls = []
 
-    def tune(problem, steps):
+    def tune(problem, steps, progress):
         calls.append(steps)
         if len(calls) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
@@ -171,7 +171,7 @@ def test_two_time_scales_are_kept_exactly_and_tuned_again_after_an_edit(run, out
     """
     made = []
 
-    def tune(problem, steps, pilots):
+    def tune(problem, steps, pilots, progress):
         laws = tts.PowerLaw(1 / 3, 1, steps), tts.PowerLaw(0.1, 2 / 3, 7)
         made.append(tts.TwoTimeScaleSGD(problem, *laws, warmup=pilots))
         if len(made) == 2:

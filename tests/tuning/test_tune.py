@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -141,3 +143,10 @@ class Wide(Coupled):
 def test_bad_arguments(problem, options, error, message):
     with pytest.raises(error, match=message):
         tts.tune(problem, **{"steps": 1000} | options)
+
+
+@pytest.mark.parametrize("progress", [False, True])
+def test_the_pilots_show_bars_as_asked(progress, capsys, monkeypatch):
+    monkeypatch.setattr(tts.theory, "exact_mse", Mock(side_effect=tts.theory.TheoryError))
+    tts.tune(tts.GaussianLinear(1, 1, 1), steps=100, progress=progress)
+    assert ("samples" in capsys.readouterr().err) == progress

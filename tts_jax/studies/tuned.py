@@ -40,12 +40,8 @@ class KeptTuner:
         asked = {name: np.asarray(x).tolist() for name, x in options.items()}
         fresh = self._calls == len(self._choices)
         if fresh and not self._output.started:
-            level = _log.level
-            _log.setLevel(logging.WARNING)  # a pilot's progress would pass for the study's
-            try:
-                chosen = tune(problem, **{"steps": self._steps} | options)
-            finally:
-                _log.setLevel(level)
+            # A pilot's progress would pass for the study's.
+            chosen = tune(problem, **{"steps": self._steps, "progress": False} | options)
             self._choices.append({"options": {"steps": self._steps} | asked} | _numbers(chosen))
             self._output.note(tuned=self._choices, tuned_for=self._digest)
         elif fresh or not _agree(self._choices[self._calls]["options"], asked):

@@ -28,6 +28,7 @@ def tune(
     initial: Any = None,
     pilots: int = 640,
     seed: int = 0,
+    progress: bool | None = None,
 ) -> TwoTimeScaleSGD | LSA:
     """Return an algorithm whose step sizes make a metric small after `steps` samples.
 
@@ -43,6 +44,7 @@ def tune(
         pilots: the most runs of `steps` samples that the search may take. With 0 there are only
             short ones.
         seed: selects the pilots' draws.
+        progress: whether the pilots show bars, as in `run`.
 
     >>> import tts_jax as tts
     >>> lsa = tune(tts.GaussianLinear(A=1, b=1, matrix_noise=2), steps=10_000)
@@ -55,12 +57,12 @@ def tune(
     )
     runs = whole_number("pilots", pilots, 0)
     if check_options(problem, structure, exponents, initial):
-        return linear.choose(problem, steps, initial, metric, runs, seed)
+        return linear.choose(problem, steps, initial, metric, runs, seed, progress)
     structure = structure or getattr(problem, "structure", None)
     exponents = None if exponents is None else _exponents(exponents)
 
     facts = survey(problem, structure, metric, seed)
-    tuner = Tuner(problem, steps, facts, exponents, Pilots(facts.metric, seed))
+    tuner = Tuner(problem, steps, facts, exponents, Pilots(facts.metric, seed, progress))
     setting = tuner.choose(runs)
     if tuner.is_hurried(setting):
         warn(

@@ -40,6 +40,7 @@ def diagnose(
     *,
     metric: str | None = None,
     seed: int = 0,
+    progress: bool | None = None,
 ) -> Diagnosis:
     """Check an algorithm's problem and step sizes numerically, and predict its rate.
 
@@ -48,6 +49,7 @@ def diagnose(
         steps: the length of the study, for a warning if it is too short to show the rate.
         metric: the one to predict. By default it is `gap` or `error`, or else the first.
         seed: selects the draws behind the sampled estimates.
+        progress: whether the trial runs show a bar, as in `run`.
 
     >>> import tts_jax as tts
     >>> diagnose(tts.LSA(tts.catalog.baird(method="td"), step_size=0.01), steps=100).alarms
@@ -65,7 +67,7 @@ def diagnose(
         checks, forecast = (_two_time_scale if two else _linear)(algorithm, steps, seed)
         found = {name: _attempt(check) for name, check in checks.items()}
     predictable = two and found["separation"].status != SKIPPED
-    trial = horizon.Trial(algorithm, steps, Pilots(metric, seed), curve=predictable)
+    trial = horizon.Trial(algorithm, steps, Pilots(metric, seed, progress), curve=predictable)
     report = Diagnosis(found | {"trial runs": trial.check()}, metric, steps)
     try:
         if not report.ok:

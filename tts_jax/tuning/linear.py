@@ -20,7 +20,9 @@ THRESHOLD_SECONDS, SECONDS_PER_STEP = 2.0, 2e-7
 MAX_EXACT_SETTINGS = 24
 
 
-def choose(problem: Any, steps: int, initial: Any, metric: Any, runs: int, seed: int) -> LSA:
+def choose(
+    problem: Any, steps: int, initial: Any, metric: Any, runs: int, seed: int, progress: bool | None
+) -> LSA:
     template = LSA(problem, 0, initial=initial)
     metric, limit = metric_of(template, metric), threshold(template, seed)[0]
 
@@ -44,7 +46,8 @@ def choose(problem: Any, steps: int, initial: Any, metric: Any, runs: int, seed:
         best, _ = search(build, moves, exactly, MAX_EXACT_SETTINGS)
     except theory.TheoryError:
         seeds = seeds_for(np.size(template.initial))
-        best, _ = search(build, moves, Pilots(metric, seed).scorer(steps, seeds), runs // seeds)
+        score = Pilots(metric, seed, progress).scorer(steps, seeds)
+        best, _ = search(build, moves, score, runs // seeds)
     lsa = build(*best)
     assert lsa is not None
     return lsa

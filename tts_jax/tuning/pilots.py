@@ -28,6 +28,7 @@ class Pilots(NamedTuple):
 
     metric: str
     seed: int
+    progress: bool | None = None
 
     def curves(self, algorithms: list[Algorithm], record: Any, seeds: int) -> np.ndarray:
         """Return the metric over (algorithm, seed, recorded step). It is inf for a lost run."""
@@ -39,6 +40,7 @@ class Pilots(NamedTuple):
             seeds=range(first, first + seeds),
             record=record,
             metrics=self.metric,
+            progress=self.progress,
         )
         values = result.data[self.metric].values
         return np.where(np.isnan(values), np.inf, values)
