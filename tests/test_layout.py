@@ -8,7 +8,7 @@ PACKAGE = Path(tts_jax.__file__).parent
 ORDER = ["__main__", "cli", "studies", "__init__", "catalog", "tuning", "engine", "results"]
 ORDER += ["theory", "algorithms", "problems", "fusion"]
 ORDER += ["random", "schedules", "_precision", "_arguments", "_series", "_warn"]
-ORDER += ["_contents"]
+ORDER += ["_contents", "_extras"]
 
 
 def imports(path):

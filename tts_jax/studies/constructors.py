@@ -9,6 +9,7 @@ from inspect import Parameter
 from typing import Any
 
 import tts_jax
+from tts_jax._extras import EXTRAS, import_extra
 from tts_jax.studies.mistakes import StudyError, suggestion
 
 
@@ -40,6 +41,8 @@ def resolve(name: Any) -> Any:
 
 def _module(name: str) -> Any:
     """Import a module, or return None if there is none. What it fails to import is an error."""
+    if name in EXTRAS:
+        return import_extra(name)
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -39,7 +39,9 @@ def explain(error: BaseException) -> str:
         what = error.msg if isinstance(error, SyntaxError) else error
         where = f"{frame.filename}, line {frame.lineno}"
         return f"{type(error).__name__}: {what}\n  at {where}: {frame.line}"
-    plain = isinstance(error, StudyError | ValueError | TypeError | OSError | MemoryError)
+    plain = isinstance(
+        error, StudyError | ValueError | TypeError | OSError | MemoryError | ImportError
+    )
     # The library's advice is for Python.
     message = str(error).replace(
         "tts.sweep tries several", "to sweep it, list its values under [axes]"

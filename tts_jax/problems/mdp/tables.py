@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tts_jax._arguments import real_array, whole_number
+from tts_jax._extras import import_extra
 from tts_jax.problems.mdp.outcomes import Outcomes
 
 # The wrappers that `gymnasium.make` adds, and others that change neither moves nor rewards.
@@ -45,9 +46,7 @@ def _numbered(name: str, items: Any, high: int) -> Iterable[tuple[int, Any]]:
 def gymnasium_model(env: Any) -> tuple[Any, Any]:
     """Return an environment's table and initial distribution, if they tell how it behaves."""
     if isinstance(env, str):
-        import gymnasium  # an optional dependency
-
-        env = gymnasium.make(env)
+        env = import_extra("gymnasium").make(env)
     core = getattr(env, "unwrapped", env)
     if not (hasattr(core, "P") and hasattr(core, "initial_state_distrib")):
         raise TypeError(
