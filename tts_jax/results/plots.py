@@ -17,6 +17,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
+from tts_jax.results.labels import axis_name
 from tts_jax.results.notes import Note, at_settings
 from tts_jax.results.rates import Rate
 from tts_jax.results.summary import short
@@ -28,8 +29,8 @@ LINE_STYLES = ["-", "--", "-.", ":"]
 RUNAWAY = 100
 # Bounds for more settings than this could not be matched to their curves by eye.
 MAX_BOUNDS = 4
-# Names in a band, which also serve as labels. No axis is likely to have them.
-EXACT, PREDICTED, BOUND, DOUBTED = "exact mean", "predicted", "upper bound", "in doubt"
+# Names in a band, which also serve as labels.
+NAMES = EXACT, PREDICTED, BOUND, DOUBTED = "exact mean", "predicted", "upper bound", "in doubt"
 
 
 class Scale(NamedTuple):
@@ -80,7 +81,7 @@ def sensitivity(ax: Axes, band: xr.Dataset, name: str, label: str | None) -> Non
         lines = _lines(
             ax, band, along, _ticks(ax.xaxis, band[along]), name, label, scale, marker="o"
         )
-    _finish(ax, lines, along, f"{name} at step {band['step'].item():,}", band)
+    _finish(ax, lines, axis_name(along), f"{name} at step {band['step'].item():,}", band)
 
 
 def heatmap(ax: Axes, band: xr.Dataset, name: str) -> None:
@@ -98,7 +99,7 @@ def heatmap(ax: Axes, band: xr.Dataset, name: str) -> None:
     ax.plot(*np.nonzero(band["lost"].transpose(across, up).values), "x", color="crimson", ms=4)
     doubted = (band[DOUBTED] & (band["lost"] == 0)).transpose(across, up).values
     _ring(ax, *np.nonzero(doubted))
-    _finish(ax, [], across, up, band)
+    _finish(ax, [], axis_name(across), axis_name(up), band)
 
 
 def headings(
@@ -135,7 +136,9 @@ def _lines(
     lines, settings = [], []
     for i, point in enumerate(points):
         one = band.isel(dict(zip(others, point, strict=True)))
-        parts = [label] * bool(label) + [f"{axis} = {short(one[axis].item())}" for axis in others]
+        parts = [label] * bool(label) + [
+            f"{axis_name(axis)} = {short(one[axis].item())}" for axis in others
+        ]
         text = ", ".join(map(str, parts)) or name
         if one["lost"].ndim == 0 and one["lost"] > 0:
             text += f" ({100 * one['lost'].item():.3g}% lost)"

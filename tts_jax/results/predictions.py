@@ -25,6 +25,7 @@ from tts_jax.algorithms.two_time_scale import TwoTimeScaleSGD
 from tts_jax.problems.finite_linear import FiniteLinear
 from tts_jax.problems.gaussian_linear import GaussianLinear
 from tts_jax.problems.least_squares import LeastSquares
+from tts_jax.results import labels
 from tts_jax.results.final import Leaves
 from tts_jax.schedules import PowerLaw
 from tts_jax.theory.stationary import bias_if_stable
@@ -108,12 +109,12 @@ class Predictions:
         hidden = {*FACTS, *map(refusal, TASKS)}
         columns = {name: x for name, x in self.columns.items() if name not in hidden}
         columns |= {name: self.column(name) for name in (THRESHOLD, BIAS)}
+        over = grid, grid.expand_dims(step=self.steps, axis=-1)
         variables = {
-            name: ((*grid.dims, *["step"] * (x.ndim - 1)), x.reshape(grid.shape + x.shape[1:]))
+            name: over[x.ndim - 1].copy(data=x.reshape(over[x.ndim - 1].shape).copy())
             for name, x in (columns | {"refusals": np.array(refusals)}).items()
-            if name not in grid.coords
         }
-        answers = xr.Dataset(variables, {**grid.coords, "step": self.steps}).copy(deep=True)
+        answers = labels.dataset(variables).assign_coords(step=self.steps)
         for name in variables:
             if name.startswith(f"{PREDICTED} "):
                 answers[name].attrs["long_name"] = PREDICTED

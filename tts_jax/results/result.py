@@ -12,7 +12,7 @@ import xarray as xr
 
 from tts_jax._arguments import flag, magnitude, one_of, real_array
 from tts_jax._warn import warn
-from tts_jax.results import notes, statistics, storage, summary
+from tts_jax.results import labels, notes, statistics, storage, summary
 from tts_jax.results.final import Leaves, nest
 from tts_jax.results.notes import Note, ResultWarning
 from tts_jax.results.predictions import (
@@ -47,6 +47,9 @@ class Result:
     settings: dict[str, Any]
     versions: dict[str, str]
     _live: Predictions | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "data", labels.selectable(self.data))
 
     @property
     def final(self) -> dict[str, Any]:
@@ -106,13 +109,11 @@ class Result:
 
     def mean(self, metric: str | None = None, *, survivors: bool = False) -> xr.DataArray:
         """Return the mean over seeds. Its coordinate `lost` is the share of runs lost."""
-        return self.band(metric, survivors=survivors)["mean"].rename(self._metric(metric))
+        return self._band(metric, survivors)["mean"]
 
     def band(self, metric: str | None = None, *, survivors: bool = False) -> xr.Dataset:
         """Return `mean`, and `low` and `high`, the ends of its pointwise 95% interval."""
-        band = statistics.band(self.data, self._metric(metric), survivors)
-        self._warn(self._notes())
-        return band
+        return labels.dataset(self._band(metric, survivors))
 
     def rate(
         self,
@@ -147,7 +148,7 @@ class Result:
                 "or pass survivors=True"
             )
         point = np.unravel_index(np.argmin(np.where(means < np.inf, means, np.inf)), means.shape)
-        if lost := band["lost"].values[point]:
+        if lost := band["mean"]["lost"].values[point]:
             warn(f"the best setting lost {lost:.1%} of its runs", UserWarning)
         best = {axis: self.data[axis][i].item() for axis, i in zip(self.axes, point, strict=True)}
         part = self._take(dict(zip(self.axes, point, strict=True)))
@@ -155,10 +156,10 @@ class Result:
             warn(f"at the best setting, {note}" if self.axes else note, ResultWarning)
         return best
 
-    def sel(self, labels: Mapping[str, Any] | None = None, /, **more: Any) -> "Result":
+    def sel(self, chosen: Mapping[str, Any] | None = None, /, **more: Any) -> "Result":
         """Keep some settings of a sweep, by a label, a list or a slice: `grid.sel(noise=2)`."""
         places = {}
-        for name, wanted in {**(labels or {}), **more}.items():
+        for name, wanted in {**(chosen or {}), **more}.items():
             axis = self.data[one_of("axis", name, self.axes)]
             try:
                 places[name] = axis.copy(data=np.arange(axis.size)).sel({name: wanted}).values
@@ -208,9 +209,9 @@ class Result:
             fitting, default = ["curves", "sensitivity"], "sensitivity"
         kind = one_of(f"kind (with {len(grid)} axes and these options)", kind or default, fitting)
         found = self._notes()
-        band = statistics.band(self.data, metric, survivors)
+        band = labels.dataset(statistics.band(self.data, metric, survivors), plots.NAMES)
         doubted = np.isin(np.arange(self._grid.size), [note.row for note in found])
-        band = band.assign_coords({plots.DOUBTED: (self._grid.dims, doubted.reshape(grid))})
+        band = band.assign_coords({plots.DOUBTED: (band["lost"].dims, doubted.reshape(grid))})
         if flag("theory", theory) and kind != "heatmap":
             bounded = metric == "error" and self._grid.size <= plots.MAX_BOUNDS
             self._predictions.work_out(CURVES, *[BOUND] * bounded)
@@ -291,6 +292,11 @@ class Result:
         for line in summary.describe(found, self.data):
             warn(line, ResultWarning)
 
+    def _band(self, metric: str | None, survivors: bool) -> dict[str, xr.DataArray]:
+        band = statistics.band(self.data, self._metric(metric), survivors)
+        self._warn(self._notes())
+        return band
+
     def _metric(self, metric: str | None) -> str:
         return self.metrics[0] if metric is None else one_of("metric", metric, self.metrics)
 
@@ -315,7 +321,7 @@ class Result:
         table = {
             name: template.copy(data=np.reshape(x, template.shape)) for name, x in columns.items()
         }
-        return xr.Dataset(table, attrs={"window": rates[0].window})
+        return labels.dataset(table).assign_attrs(window=rates[0].window)
 
 
 def load(path: str | os.PathLike[str]) -> Result:

@@ -43,8 +43,8 @@ def t_quantile(count: np.ndarray | int) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def band(data: xr.Dataset, metric: str, survivors: bool) -> xr.Dataset:
-    """Return `mean`, `low` and `high`, with the share of runs `lost` as a coordinate."""
+def band(data: xr.Dataset, metric: str, survivors: bool) -> dict[str, xr.DataArray]:
+    """Return `mean`, `low` and `high`, each with the share of runs `lost` as a coordinate."""
     template = data[metric].isel({data[metric].dims[-2]: 0}, drop=True)
     lost, seeds = lost_count(data), seed_count(data)
     if is_summary(data):
@@ -58,8 +58,8 @@ def band(data: xr.Dataset, metric: str, survivors: bool) -> xr.Dataset:
     count = np.asarray(seeds - lost.values * bool(survivors), float)[..., None]
     radius = np.where(np.isinf(mean), 0, t_quantile(count) * norm / np.sqrt(count * (count - 1)))
     columns = {"mean": mean, "low": mean - radius, "high": mean + radius}
-    result = xr.Dataset({name: template.copy(data=x) for name, x in columns.items()})
-    return result.assign_coords(lost=lost / seeds)
+    template = template.assign_coords(lost=lost / seeds)
+    return {name: template.copy(data=x) for name, x in columns.items()}
 
 
 def survivors_by_setting(data: xr.Dataset, metric: str) -> Iterator[Survivors]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tts_jax._arguments import one_of
 from tts_jax.results import statistics
+from tts_jax.results.labels import PREFIX
 from tts_jax.results.result import Result
 from tts_jax.results.summary import short
 
@@ -32,7 +33,8 @@ def summary(result: Result, metrics: Sequence[str], survivors: bool = False, **f
     end, rows = result.data.isel(step=[-1]), []
     for metric in metrics:
         band = statistics.band(end, one_of("metric", metric, result.metrics), survivors)
-        means = zip(*(band[name].values.ravel().tolist() for name in (*_BAND, "lost")), strict=True)
+        parts = *map(band.__getitem__, _BAND), band["mean"]["lost"]
+        means = zip(*(x.values.ravel().tolist() for x in parts), strict=True)
         rates = _rates(result, metric, survivors=survivors, **fit)
         for labels, mean, rate in zip(_settings(result), means, rates, strict=False):
             rows.append([*labels, metric, end["step"].item(), *mean, *rate])
@@ -46,7 +48,7 @@ def curves(result: Result) -> Table:
     def rows() -> Iterator[list[Any]]:
         for metric in result.metrics:
             band = statistics.band(result.data, metric, survivors=False)
-            places = itertools.product(_settings(result), band["step"].values.tolist())
+            places = itertools.product(_settings(result), result.data["step"].values.tolist())
             values = zip(*(band[name].values.ravel().tolist() for name in _BAND), strict=True)
             for (labels, step), numbers in zip(places, values, strict=True):
                 yield [*labels, metric, step, *numbers]
@@ -63,7 +65,7 @@ def save_csv(table: Table, path: Path, names: Iterable[Any]) -> None:
 
 def write_csv(table: Table, file: TextIO) -> None:
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    axes = [f"axes.{axis}" if axis in table.columns else axis for axis in table.axes]
+    axes = [PREFIX + axis if axis in table.columns else axis for axis in table.axes]
     writer.writerows(map(_cell, row) for row in itertools.chain([axes + table.columns], table.rows))
 
 
