@@ -9,9 +9,12 @@ import psutil
 
 from tts_jax._arguments import one_of, whole_number
 from tts_jax._precision import is_key
+from tts_jax.results.labels import PREFIX
 
 MAX_STEPS = 2**53  # schedules get k as a float64
 RESERVED_NAMES = ("seed", "step", "diverged", "lost")
+# xarray would take `sel(drop=1)` for its own option, and select nothing.
+XARRAY_OPTIONS = ("drop", "indexers", "missing_dims")
 
 
 class Axis(NamedTuple):
@@ -86,6 +89,10 @@ def check_key(owner: str, name: Any) -> None:
 
 def _axis(name: Any, values: Any) -> Axis:
     check_key("axes", name)
+    if name in XARRAY_OPTIONS:
+        raise ValueError(f"axes has the key {name!r}, which xarray keeps for an option; rename it")
+    if name.startswith(PREFIX):
+        raise ValueError(f"axes has the key {name!r}, and results keep {PREFIX!r}; rename it")
     if not _is_sequence(values) or isinstance(values, set | frozenset):
         raise TypeError(f"axes[{name!r}] is {values!r:.60}; it must be a list of values")
     if isinstance(values, range):
