@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import equinox as eqx
@@ -188,7 +189,7 @@ MISTAKES = [
     (STUDY + "[sweep]\nstep_size = [1]", "did you mean 'axes'"),
     (STUDY + "[axes]\nstep_size = [1]", "axes.step_size is not used"),
     (STUDY + "[axes]\nsteps = [1]", "the same for all"),
-    (STUDY + "[axes]\nmean = [1]", "name of a statistic"),
+    (STUDY + "[axes]\ndrop = [1]", "xarray keeps"),
     (STUDY + "[axes]\nburn_in = 3", "must be a list"),
     (STUDY + "[axes]\nburn_in = [3, 3]", "repeats a value"),
     (STUDY + "[axes]\nburn_in = ['1/0']", "axes.burn_in: ZeroDivisionError"),
@@ -251,3 +252,16 @@ def test_a_mistake_that_only_tracing_shows(run, folder, options):
 def test_an_example_builds(build, path):
     study, algorithms = build(path.read_bytes())
     assert len(algorithms) == study.settings
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "table"),
+    [
+        ("gymnasium", "gymnasium", '[problem]\ntype = "AverageRewardMDP"\nmdp = "FrozenLake-v1"\n'),
+        ("dask", "dask", PROBLEM + '[executor]\ntype = "dask.distributed.Client"\n'),
+        ("distributed", "dask", PROBLEM + '[executor]\ntype = "distributed.Client"\n'),
+    ],
+)
+def test_a_missing_extra_is_named(module, extra, table, run, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f'pip install ".[{extra}]"' in run(TOP + table + LSA, code=2).stderr

@@ -101,10 +101,6 @@ def read_study(path: Path) -> StudyFile:
         raise StudyError("axes must be a table, with a list of values for each name")
     for name in axes.keys() & _OPTIONS.keys():
         raise StudyError(f"axes.{name}: the options of a run are the same for all its settings")
-    for name in axes.keys() & {"mean", "low", "high", "slope", "reliable", "notes"}:
-        raise StudyError(
-            f'axes.{name} has the name of a statistic; rename it, and use {{ axis = "..." }}'
-        )
     grid = {name: _axis(name, raw, constants) for name, raw in axes.items()}
     if (count := math.prod(len(axis.values) for axis in grid.values())) > MAX_VALUES:
         raise StudyError(f"axes make {count:,} settings, and the limit is {MAX_VALUES:,}")
