@@ -22,12 +22,16 @@ def ring(episodic):
     return tts.FiniteMDP(moves, rewards, "action-state", 9, terminal=[40] * episodic)
 
 
-def dense(between=1.0, within=1.0, terminal=()):
+def dense(between=1.0, within=1.0, episodic=False):
     """Two halves, with these weights on the moves between them and within them."""
     rng, half = np.random.default_rng(0), np.arange(SIZE) < SIZE // 2
     moves = rng.random((SIZE, 2, SIZE)) * np.where(half[:, None, None] == half, within, between)
     moves /= moves.sum(axis=2, keepdims=True)
-    return tts.FiniteMDP(moves, rng.random((SIZE, 2)), "state-action", 3, terminal=terminal)
+    outcomes = [
+        [[(p, t, t % 3, episodic and t == a) for t, p in enumerate(row)] for a, row in enumerate(x)]
+        for x in moves
+    ]
+    return tts.FiniteMDP.from_outcomes(outcomes, 3)
 
 
 # A model, its method, and how much it magnifies rounding in the long run.
@@ -38,7 +42,7 @@ MODELS = {
     "dense": (dense, "dense sweeps", 1),
     "dense, periodic": (lambda: dense(within=0), "dense sweeps", 1),
     "dense, nearly split": (lambda: dense(between=1e-5), "dense sweeps", 1e4),
-    "dense, episodic": (lambda: dense(terminal=[0]), "dense sweeps", 1),
+    "dense, episodic": (lambda: dense(episodic=True), "dense sweeps", 1),
 }
 
 
@@ -131,6 +135,22 @@ def test_relative_values_survive_a_state_that_is_all_but_never_visited(x64):
     assert law[-1] < 1e-38
     np.testing.assert_allclose(law, true_law, rtol=1e-13)
     np.testing.assert_allclose(values - law @ values, true_values, atol=1e-12)
+
+
+def test_a_law_stays_exact_when_the_policy_all_but_splits_the_chain(x64):
+    means, rng = ring(False).means(), np.random.default_rng(2)
+    policies = softmax(6 * rng.normal(size=(3, SIZE, 2)), axis=2)
+    values, law = np.array(evaluate(LongRun(means), policies, np.arange(SIZE) / SIZE, 1.0))[:, 0]
+    # A state's share is the weight of the spanning trees that lead to it.
+    left, right = policies[0].T
+    trees = [
+        np.append(1, np.cumprod(np.roll(left, -s - 1)[:-1]))
+        @ np.append(1, np.cumprod(np.roll(right, -s)[:0:-1]))[::-1]
+        for s in range(SIZE)
+    ]
+    assert law.min() < 1e-15
+    np.testing.assert_allclose(law, trees / np.sum(trees), rtol=1e-12)
+    assert np.isfinite(values).all()
 
 
 def test_a_factorisation_runs_only_where_sweeps_give_up(monkeypatch, x64):

@@ -32,7 +32,8 @@ from tts_jax.problems.mdp.sweeps import Chain
 # Up to this many states nothing is iterated, and the stationary law never comes from subtracting.
 ELIMINATED_STATES = 64
 MAX_OPERATIONS, MAX_SWEEPS = 2**22, 1000
-# Rough nanoseconds on a current core. They choose a method from shapes, alike on any machine.
+# Rough nanoseconds for an operation of an elimination, an entry of a product, and the softmaxes of
+# a state and action. They choose a method from shapes, alike on any machine.
 OPERATION, DENSE_ENTRY, SPARSE_ENTRY, PAIR = 0.8, 0.08, 0.5, 10
 
 Answer = tuple[Array, Array]
@@ -62,10 +63,8 @@ class Dynamics(eqx.Module):
         # Removing the states of a plane grid takes about 3√states operations for each move.
         narrow = 8 * math.sqrt(states) * (moves.nnz + states)
         budget = min(self._general_cost() / (self._passes * OPERATION), narrow, MAX_OPERATIONS)
-        self._plan, self._products = (
-            Elimination.plan(graph, np.arange(graph.shape[0]) // actions, budget),
-            None,
-        )
+        self._plan = Elimination.plan(graph, np.arange(graph.shape[0]) // actions, budget)
+        self._products = None
         if self._sweeps and SPARSE_ENTRY * moves.nnz < DENSE_ENTRY * states**2:
             ends, shape = (pairs // actions, targets), (states, states)
             forward, backward = (Layers(shape, *x, chances, pairs) for x in (ends, ends[::-1]))
@@ -134,15 +133,15 @@ class Dynamics(eqx.Module):
         return rescued(stuck, values)[0], visits
 
     def _sweep_lanes(self, shares: Array, leaving: Array, reward: Array) -> tuple[Array, ...]:
+        """Sweep some runs, for as long as that can beat a general solver. Flag those that fail."""
         limit = min(int(self._general_cost() / self._sweep_cost()), MAX_SWEEPS)
         if self._products:
             ahead, behind = (x.times(lax.collapse(shares, 0, 2)) for x in self._products)
         else:
             P = each_lane(self._matrix, shares)
             ahead, behind = lambda v: each_lane(jnp.dot, P, v), lambda x: each_lane(jnp.dot, x, P)
-        chain = Chain(
-            ahead, behind, leaving, self.initial[:, None], limit, 4 if self._products else 3
-        )
+        stride = 4 if self._products else 3
+        chain = Chain(ahead, behind, leaving, self.initial[:, None], limit, stride)
         (law, slow), clock = chain.law(), self._clock(leaving)
         visits = law / jnp.sum(clock * law, 0)
         total = jnp.sum(visits * reward, 0)
@@ -150,18 +149,20 @@ class Dynamics(eqx.Module):
         return values + total, visits, slow, stuck
 
     def _rescue(self, failed: Array, *arrays: Array) -> Any:
+        """Take the three arguments of `_solve`, then the answers to replace in failed runs."""
+
         def solve() -> Any:
             solved = each_lane(self._solve, *arrays[:3])
             return tuple(jnp.where(failed, *x) for x in zip(solved, arrays[3:], strict=False))
 
         return lax.cond(failed.any(), solve, lambda: arrays[3:])
 
-    def _matrix(self, policy: Array) -> Array:
-        states, actions = policy.shape
+    def _matrix(self, shares: Array) -> Array:
+        states, actions = shares.shape
         if not isinstance(self.moves, Layers):
-            return jnp.einsum("sa,sat->st", policy, self.moves)
+            return jnp.einsum("sa,sat->st", shares, self.moves)
         pairs, columns, values = self.moves.entries()
-        weighted = policy.ravel()[pairs] * values
+        weighted = shares.ravel()[pairs] * values
         return jnp.zeros((states, states)).at[pairs // actions, columns].add(weighted)
 
 
