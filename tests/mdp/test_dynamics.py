@@ -3,6 +3,7 @@
 import decimal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
@@ -157,15 +158,21 @@ def test_a_factorisation_runs_only_where_sweeps_give_up(monkeypatch, x64):
     calls, factorised = [], systems.factorised
 
     def counted(matrix):
-        jax.debug.callback(lambda: calls.append(1))
+        jax.debug.callback(calls.append, matrix[0, 0])
         return factorised(matrix)
 
     monkeypatch.setattr(systems, "factorised", counted)
-    afresh, policies = jax.jit(lambda *x: evaluate.__wrapped__(*x)), np.full((3, SIZE, 2), 0.5)
-    for mdp, solves in [(dense(), 0), (dense(within=0), 3)]:
-        afresh(Discounted(mdp.means()), policies, np.arange(SIZE) / 9, 0.9999)
-        jax.effects_barrier()
-        assert len(calls) == solves
+    # Two models inside a batch of three policies. Only the second is periodic.
+    models = jax.tree.map(
+        lambda *x: jnp.stack(x), *(Discounted(x.means()) for x in (dense(), dense(within=0)))
+    )
+
+    def over_models(policy):
+        return jax.vmap(lambda x: x.evaluate(policy, np.arange(SIZE) / 9, 0.9999))(models)
+
+    jax.block_until_ready(jax.jit(jax.vmap(over_models))(np.full((3, SIZE, 2), 0.5)))
+    jax.effects_barrier()
+    assert len(calls) == 3
 
 
 def test_a_batch_of_models_and_of_runs_gives_what_each_gives_alone(x64):

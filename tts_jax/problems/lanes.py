@@ -5,7 +5,6 @@ It also takes both sides of a `cond`, and holds the working arrays of all runs a
 runs at a time lie side by side on the last axis.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -51,9 +50,10 @@ def on_lanes(function: Callable[..., Any], width: int, model: Any, *arrays: Arra
             for x, flag in zip(arrays, batched[1], strict=True)
         ]
         own, shared = eqx.partition(model, batched[0])
-        if jax.tree.leaves(own):
-            each = functools.partial(lax.map, batch_size=None if _on_cpu() else size)
-            results = each(lambda x: grouped(eqx.combine(x[0], shared), x[1]), (own, arrays))
+        if jax.tree.leaves(own) and _on_cpu():  # through `call`, to meet any outer vmap too
+            results = lax.map(lambda x: call(eqx.combine(x[0], shared), x[1]), (own, arrays))
+        elif jax.tree.leaves(own):
+            results = jax.vmap(lambda x, y: grouped(eqx.combine(x, shared), y))(own, arrays)
         else:
             results = call(model, [lax.collapse(x, 0, 2) for x in arrays])
             results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), results)
