@@ -207,7 +207,7 @@ def _transient(slopes: np.ndarray, resampled: np.ndarray, design: Design, runs: 
         allowed = np.fmax((FURTHER_ERRORS if i else ERRORS) * errors[i], LEAST_CHANGE)
         if abs(after - before) <= allowed:
             continue
-        if after > max(before, 0):
+        if after > max(before, 1):
             return (
                 f"the mean is growing ever faster, with slope {after:.2f}; the runs may be "
                 "diverging"
