@@ -94,7 +94,7 @@ def test_a_sparse_step_does_no_arithmetic_on_whole_vectors():
     lsa, key = tts.LSA(LeastSquares(X, np.arange(8)), 0.1), jax.random.key(0)
     equations = jax.make_jaxpr(lsa.step)(lsa.init(key), 0, key).eqns
     wide = {x.primitive.name for x in equations if any(y.aval.size >= size for y in x.outvars)}
-    assert wide == {"scatter", "scatter-add"}
+    assert wide == {"scatter-add"}
 
 
 FRAME = pd.DataFrame({"a": [1.0, 2, 4], "b": pd.array([1, 0, 1], "Int64")}, index=[7, 8, 9])
