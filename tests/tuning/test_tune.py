@@ -150,3 +150,9 @@ def test_the_pilots_show_bars_as_asked(progress, capsys, monkeypatch):
     monkeypatch.setattr(tts.theory, "exact_mse", Mock(side_effect=tts.theory.TheoryError))
     tts.tune(tts.GaussianLinear(1, 1, 1), steps=100, progress=progress)
     assert ("samples" in capsys.readouterr().err) == progress
+
+
+def test_a_small_gradient_is_not_bought_by_throwing_theta_away():
+    """The gradient of this objective vanishes at infinity too."""
+    sgd = tts.tune(tts.catalog.non_convex(), steps=10**4, metric="grad_norm_sq")
+    assert final(sgd, 10**4) < 0.05

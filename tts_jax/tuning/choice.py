@@ -62,7 +62,7 @@ def tune(
     exponents = None if exponents is None else _exponents(exponents)
 
     facts = survey(problem, structure, metric, seed)
-    tuner = Tuner(problem, steps, facts, exponents, Pilots(facts.metric, seed, progress))
+    tuner = Tuner(problem, steps, facts, exponents, Pilots(facts.guide, seed, progress))
     setting = tuner.choose(runs)
     if tuner.is_hurried(setting):
         warn(

@@ -20,6 +20,8 @@ Scorer = Callable[[list[Algorithm]], Sequence[np.ndarray]]
 FACTOR = 3.0
 # A move must gain this share of the score.
 LEAST_GAIN = 0.2
+# In aiming at another metric, the pilots' own may rise by this share.
+MAX_RISE = 1.0
 MAX_SEED = 2**32 - 1
 
 
@@ -32,6 +34,28 @@ class Pilots(NamedTuple):
 
     def curves(self, algorithms: list[Algorithm], record: Any, seeds: int) -> np.ndarray:
         """Return the metric over (algorithm, seed, recorded step). It is inf for a lost run."""
+        return self._run(algorithms, record, seeds, [self.metric])[0]
+
+    def scorer(self, steps: int, seeds: int, aim: str | None = None) -> Scorer:
+        """Score by the end of each run. Three steps near it are steadier than the last alone.
+
+        Given another metric to `aim` at, score by that. An algorithm then counts as lost if its
+        `metric` is far above that of the first one scored.
+        """
+        record, ceiling = np.ceil(steps * np.array([0.8, 0.9, 1])), None
+
+        def score(algorithms: list[Algorithm]) -> list[np.ndarray]:
+            nonlocal ceiling
+            if aim in (None, self.metric):
+                return list(self.curves(algorithms, record, seeds).mean(-1))
+            own, scores = self._run(algorithms, record, seeds, [self.metric, aim]).mean(-1)
+            means = own.mean(1, keepdims=True)
+            ceiling = means[0] + MAX_RISE * abs(means[0]) if ceiling is None else ceiling
+            return list(np.where(means <= ceiling, scores, np.inf))
+
+        return score
+
+    def _run(self, algorithms: list[Algorithm], record: Any, seeds: int, names: Any) -> np.ndarray:
         first, record = 2**40 + 2**20 * self.seed, np.unique(np.round(record).astype(int))
         result = sweep(
             lambda pilot: algorithms[pilot],
@@ -39,16 +63,11 @@ class Pilots(NamedTuple):
             steps=record[-1],
             seeds=range(first, first + seeds),
             record=record,
-            metrics=self.metric,
+            metrics=names,
             progress=self.progress,
         )
-        values = result.data[self.metric].values
+        values = np.array([result.data[name].values for name in names])
         return np.where(np.isnan(values), np.inf, values)
-
-    def scorer(self, steps: int, seeds: int) -> Scorer:
-        """Score by the end of each run. Three steps near it are steadier than the last alone."""
-        record = np.ceil(steps * np.array([0.8, 0.9, 1]))
-        return lambda algorithms: list(self.curves(algorithms, record, seeds).mean(-1))
 
 
 def metric_among(names: list[str], metric: str | None) -> str:

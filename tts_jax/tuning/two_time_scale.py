@@ -51,6 +51,7 @@ class Survey(NamedTuple):
     """What the linearisation says. A rate is 0 where it is unknown."""
 
     metric: str
+    guide: str  # the metric of the short pilots
     unknowns: int
     structure: str
     alpha: float  # the middle of the first ladder
@@ -89,7 +90,9 @@ def survey(problem: Any, structure: str | None, metric: str | None, seed: int) -
             alpha = (np.abs(model.theta).max() or 1) / (noise or 1000)
     structure = structure or ("PL" if slow_rate else "non-convex")
     unknowns = fields.slow + fields.fast
-    return Survey(metric, unknowns, structure, alpha, beta, slow_rate, fast_rate)
+    # A huge step makes a gradient vanish, by throwing θ to where the objective is flat.
+    guide = "gap" if "gap" in fields.metric_names and metric != "error" else metric
+    return Survey(metric, guide, unknowns, structure, alpha, beta, slow_rate, fast_rate)
 
 
 class Tuner:
@@ -108,7 +111,8 @@ class Tuner:
             setting = at(*point)
             return self.algorithm(setting) if 1 <= setting.delay <= FACTOR * self.steps else None
 
-        score, budget = self.pilots.scorer(self.steps, self.seeds), runs // self.seeds
+        score = self.pilots.scorer(self.steps, self.seeds, aim=self.facts.metric)
+        budget = runs // self.seeds
         best, tried = search(
             build, MOVES if budget >= 4 * len(MOVES) else MOVES[:-1], score, budget
         )
