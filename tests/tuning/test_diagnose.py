@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import optax
 import pytest
 
 import tts_jax as tts
@@ -124,3 +125,18 @@ def test_the_test_of_a_mean_has_power_and_few_false_alarms():
 def test_bad_arguments(arguments, options, error, message):
     with pytest.raises(error, match=message):
         tts.diagnose(*arguments, **options)
+
+
+def test_a_schedule_is_read_between_its_ends():
+    def hill(peak):
+        return optax.warmup_cosine_decay_schedule(0, peak, 10, 100)
+
+    check = tts.diagnose(tts.LSA(tts.GaussianLinear(1, 1), hill(2.2)), 100).checks["step size"]
+    assert (check.status, check.text[:15]) == ("warning", "it rises to 2.2")
+    sgd = tts.TwoTimeScaleSGD(tts.catalog.strongly_convex(), hill(0.05), 0.2)
+    assert tts.diagnose(sgd, 100).checks["separation"].status == "ok"
+
+
+def test_trial_runs_that_end_within_the_warm_up_raise_no_warning():
+    sgd = tts.TwoTimeScaleSGD(tts.catalog.strongly_convex(), 0.01, 0.2, warmup=10**5)
+    assert tts.diagnose(sgd, 10**7).checks["trial runs"].status == "note"

@@ -166,11 +166,13 @@ def _linear(algorithm: Any, steps: int | None, seed: int) -> tuple[Checks, Forec
             limit, exact = linear.threshold(algorithm, seed)
         except ValueError as error:
             raise TheoryError("no stable step size was found") from error
-        first, last = (float(step_size_at(lsa.step_size, k)) for k in (0, steps or 10**6))
-        status = ALARM if last >= limit else WARNING if max(first, 2 * last) >= limit else OK
-        text = f"it is {first:.3g}" + f", falling to {last:.3g}" * (last < first)
+        sizes = [float(step_size_at(lsa.step_size, k)) for k in horizon.study_steps(steps)]
+        peak, last = max(sizes), sizes[-1]
+        status = ALARM if last >= limit else WARNING if max(peak, 2 * last) >= limit else OK
+        text = f"it {'rises to' if peak > sizes[0] else 'is'} {peak:.3g}"
+        text += f", falling to {last:.3g}" * (last < peak)
         text += f", and the error's mean square is bounded only below {limit:.3g}"
-        if status == WARNING:
+        if status == WARNING and peak < limit:
             text += "; so close to that, rare runs carry the mean"
         return Check(status, text, exact, {"step_size": last, "threshold": limit})
 

@@ -32,6 +32,7 @@ class Trial:
         last = min(steps or TRIAL_STEPS, TRIAL_STEPS)
         recorded = log_steps(last)[::2] if curve else np.array([0, last // 100])
         self.steps, self.metric = np.union1d(recorded, [last]), pilots.metric
+        self._warming_up = last <= (getattr(algorithm, "warmup", None) or 0) < (steps or math.inf)
         (self.values,) = pilots.curves([algorithm], self.steps, TRIAL_SEEDS)
 
     def check(self) -> Check:
@@ -44,6 +45,8 @@ class Trial:
         start, end = self.values[:, [0, -1]].mean(0)
         text = f"in {last:,} steps the mean {self.metric!r} went from {start:.3g} to {end:.3g}"
         values = {"lost": 0, "start": start, "end": end}
+        if self._warming_up:
+            return Check(NOTE, f"{text}, all within the warm-up", False, values)
         return Check(WARNING if end >= start != 0 else OK, text, False, values)
 
     @np.errstate(all="ignore")
@@ -54,30 +57,34 @@ class Trial:
         return _from(self.steps, np.abs(ratios - 1) <= AGREEMENT + 1.5 * noise), ratios[-1]
 
 
+def study_steps(steps: int | None, first: int = 0) -> list[int]:
+    """Return steps at which to read a schedule, from the first to the end of the study."""
+    return [first, *(k for k in log_steps(steps or 10**6).tolist() if k > first)]
+
+
 def separation(algorithm: TwoTimeScaleSGD, model: Linearisation, steps: int | None) -> Check:
     """Compare the fastest mode of θ with the slowest of ω, and test the two together."""
     if min(model.slow.slowest, model.critic_rate) <= 0:
         raise TheoryError("the mean steps are not stable at any step size")
-    first, last = int(np.asarray(algorithm.warmup or 0)), steps or 10**6
-    sizes = [
-        [float(step_size_at(x, k)) for x in (algorithm.alpha, algorithm.beta)]
-        for k in (first, last)
-    ]
-    if not min(map(min, sizes)):
+    ks = study_steps(steps, int(np.asarray(algorithm.warmup or 0)))
+    pairs = {k: [float(step_size_at(x, k)) for x in (algorithm.alpha, algorithm.beta)] for k in ks}
+    # A schedule may rise from zero, or end at it.
+    if not (moving := [k for k in ks if min(pairs[k]) > 0]):
         return Check(WARNING, "a step size is zero, so θ or ω stands still", True)
+    first, last = moving[0], moving[-1]
+    sizes = pairs[first], pairs[last]
     ratios = [alpha * model.slow.fastest / (beta * model.critic_rate) for alpha, beta in sizes]
     text = (
         f"θ's fastest mode is {ratios[0]:.2g} times as fast as ω's slowest at step {first:,}, "
         f"and {ratios[1]:.2g} times at step {last:,}"
     )
     values = {"first": ratios[0], "last": ratios[1], "alpha_over_beta": sizes[1][0] / sizes[1][1]}
-    growth = [model.growth(*pair) for pair in sizes]
-    if growth[1] > 0:
+    if model.growth(*sizes[1]) > 0:
         return Check(
             ALARM, f"{text}, where the two are unstable together", model.fields.exact, values
         )
     laws = power_law(algorithm.alpha), power_law(algorithm.beta)
-    if growth[0] > 0:
+    if any(model.growth(*pairs[k]) > 0 for k in {first, max(moving, key=pairs.__getitem__)}):
         text += "; the first steps are unstable, so lower them by a larger offset"
     elif laws[0] and laws[1] and laws[0][1] < laws[1][1]:
         text += "; α decays more slowly than β, so θ will outrun ω"
