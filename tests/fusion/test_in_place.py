@@ -68,6 +68,7 @@ UPDATES = {
 }
 COPIES = {
     "both kept": lambda x, i, n: (bump(x, i), x, bump(x, n)),
+    "another shape": lambda x, i, n: bump(x, i).reshape(-1),
     "a view kept": lambda x, i, n: (x[1:], bump(x, i)),
     "the old read through the new": lambda x, i, n: (y := bump(x, i), x[y[i, 0].astype(int)]),
     "the start read in the loop": lambda x, i, n: lax.fori_loop(

@@ -34,11 +34,13 @@ class Signature:
         self._jaxpr, self.varying, self._alike = jaxpr, varying, alike
         self.inputs: list[Any] = jaxpr.in_avals
         self.outputs: list[Any] = jaxpr.out_avals
-        origins = {origin(jaxpr, output): output for output in range(len(self.outputs))}
+        origins = {
+            i: output
+            for output, aval in enumerate(self.outputs)
+            if (i := origin(jaxpr, output)) is not None and self.inputs[i].shape == aval.shape
+        }
         self.in_place = {  # the input that each such output takes the place of
-            output: i
-            for i, output in origins.items()
-            if i is not None and i in donated and varying[i]
+            output: i for i, output in origins.items() if i in donated and varying[i]
         }
 
     def check(self, i: int, x: Any, grid: tuple[int, int]) -> None:
@@ -64,9 +66,7 @@ class Signature:
                 inputs[i] = each(emit.first_lane, inputs[i].load())
         results = evaluate(emit, self._jaxpr, inputs)
         outputs = [
-            inputs[self.in_place[i]].view(aval.shape)
-            if i in self.in_place
-            else locate(len(inputs) + i, aval, True)
+            inputs[self.in_place[i]] if i in self.in_place else locate(len(inputs) + i, aval, True)
             for i, aval in enumerate(self.outputs)
         ]
         assign(outputs, results)
