@@ -86,6 +86,14 @@ def test_a_step_overwrites_only_what_it_has_finished_with(name):
     check(stepping(STEPS[name]), *whole(name, (9, 9), (9,), (9,)))
 
 
+def test_an_update_waits_for_a_sum_that_reads_in_another_order():
+    """The array takes several passes of a loop, so a write can come before a read."""
+    check(
+        stepping(lambda total, x, y: (total + x[::-1] @ y, x + 1, y)),
+        *whole("order", (), (77,), (77,)),
+    )
+
+
 def test_draws_and_functions_of_any_length():
     def draws(x, key):
         key = jax.random.key(key.astype(int))
