@@ -67,6 +67,12 @@ class Formula:
     def depth(self) -> int:
         return self.term.depth if self.term else 0
 
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it is better computed again than stored. Reading a state would delay its update."""
+        constant = all(x.invariant or not x.pointer for x in self.inputs)
+        return self.depth <= 2 * constant
+
     def arranged(self, shape: Sequence[int], sources: Sequence[int | None]) -> "Formula":
         """Return a view whose axis i is this one's `sources[i]`, or a broadcast for None."""
 

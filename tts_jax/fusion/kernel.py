@@ -21,7 +21,7 @@ from tts_jax.fusion.signature import Signature, lanes_last, lanes_second
 MAX_WIDTH = 64
 LANE_COST = 80  # what a lane-by-lane call adds to a function's size, in instructions
 # The long arrays of a tile should leave room in the first cache for the rows that it reads.
-TILE_BYTES = 2**14
+TILE_BYTES = 20 * 2**10
 PADDING_BYTES = 2**26
 # A kernel that loops over long arrays still unrolls those of so many entries.
 LONGEST_UNROLLED = 8
@@ -179,7 +179,7 @@ def _width_for(emit: Emitter, padded: int) -> int:
     if 2 * vectors < len(emit.lines) and vectors < 8_000:
         registers = max(registers, 8 if 3 * vectors < len(emit.lines) else 4)
     width = registers * native.doubles_per_register()
-    while width > 1 + (emit.long_bytes < 8 * TILE_BYTES) and width * emit.long_bytes > TILE_BYTES:
+    while width > 1 and width * emit.long_bytes > TILE_BYTES:
         width //= 2
     while width > 1 and width * padded > PADDING_BYTES:
         width //= 2

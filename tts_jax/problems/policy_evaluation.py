@@ -230,7 +230,8 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
         # The trace is weight · z. Numbers are multiplied before vectors are.
         weight, z = (x.ratio, now) if x.trace is None else (1, x.trace)
         discount = self._discount_after(x)
-        error = weight * (x.reward + discount * (then @ theta) - now @ theta)
+        fall = now - discount * then
+        error = weight * (x.reward - fall @ theta)
         if self.method == "td":
             return error * z, None
         guess = weight * (z @ w)
@@ -239,7 +240,7 @@ class PolicyEvaluation(Sealed, TwoTimeScaleProblem, LinearProblem):
         else:
             of_w = (error - now @ w) * now if x.trace is None else error * z - (now @ w) * now
         if self.method in ("gtd", "gtd2"):
-            return guess * now - (discount * guess) * then, of_w
+            return guess * fall, of_w
         correction = discount * guess * (1 if self.trace_decay is None else 1 - self.trace_decay)
         return error * z - correction * then, of_w - w if self.method == "tdrc" else of_w
 
