@@ -104,13 +104,17 @@ def _trace_programs(group: Group, wanted: tuple[str, ...] | None, dtype: str) ->
         algorithm, (begin, end, check_end) = group.assemble(numbers), span
         epoch_key = jax.random.fold_in(run_keys(seed)[1], (begin >> 32).astype(jnp.uint32))
 
-        def step(k: Array, leaves: list[Array]) -> list[Array]:
-            key = jax.random.fold_in(epoch_key, k.astype(jnp.uint32))
-            return take_step(numbers, k, key, leaves)
+        def key_of(k: Array) -> Array:
+            return jax.random.fold_in(epoch_key, k.astype(jnp.uint32))
+
+        def step(k: Array, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+            # A key is made a step ahead, so that the draws need not wait for it.
+            leaves, key = carry
+            return take_step(numbers, k, key, leaves), key_of(k + 1)
 
         def stretch(i: Array, carry: Carry) -> Carry:
             low, high = jnp.maximum(begin, i * CHECK_EVERY), (i + 1) * CHECK_EVERY
-            leaves = lax.fori_loop(low, jnp.minimum(end, high), step, carry.state)
+            leaves, _ = lax.fori_loop(low, jnp.minimum(end, high), step, (carry.state, key_of(low)))
             state, due = unpack(leaves), (high <= end) | (check_end == 1)
             short = [x for x in leaves if x.size <= CHECKED_ENTRIES]
             sound = _is_finite(short, dtype) & jnp.all(jnp.asarray(algorithm.in_domain(state)))
