@@ -1,7 +1,7 @@
 """What a user would run instead of tts_jax, in float64: nanoseconds per step of one run.
 
-The workloads are "lsa" (features), "lqr" (states, actions), "actor_critic" (states, actions) and
-"tdc" (states, features). None records a metric.
+The workloads are "lsa" (features), "lqr" (states, actions), "actor_critic" (states, actions),
+"tdc" (states, features) and "least_squares" (states, for its rows, and features). None records a metric.
 """
 
 import subprocess
@@ -36,6 +36,8 @@ def _tables(workload: str, states: int, actions: int, features: int) -> tuple[np
     if workload == "lqr":
         drift = 0.5 * np.eye(states) + 0.01 * rng.normal(size=(states, states))
         return (np.hstack([drift, 0.2 * rng.normal(size=(states, actions))]),)
+    if workload == "least_squares":
+        return rng.normal(size=(states, features)) / np.sqrt(features), rng.uniform(-1, 1, states)
     return (
         rng.dirichlet(np.full(states, 0.3), (states, actions)),
         rng.uniform(-1, 1, (states, actions)),
@@ -102,11 +104,18 @@ def plain_jax(
             theta += alpha * (delta * phi[s] - 0.9 * guess * phi[t])
             return theta, w + beta * (delta - guess) * phi[s], t
 
+        def least_squares(state, key, alpha, beta):
+            (theta, total), (rows, targets) = state, tables
+            i = jax.random.randint(key, (), 0, states)
+            theta += 0.1 * (targets[i] - rows[i] @ theta) * rows[i]
+            return theta, total + theta
+
         zeros, width = jnp.zeros, states + actions
         step, start = {
             "lsa": lambda: (lsa, (zeros(features), zeros(features))),
             "lqr": lambda: (lqr, (zeros((actions, states)), jnp.eye(width), 0.0, zeros(width))),
             "actor_critic": lambda: (actor_critic, (zeros((states, actions)), zeros(states), 0)),
+            "least_squares": lambda: (least_squares, (zeros(features), zeros(features))),
             "tdc": lambda: (tdc, (zeros(features), zeros(features), 0)),
         }[workload]()
 

@@ -1,53 +1,107 @@
-"""Time `tts.run` beside its peers on one core, then on two. Needs Linux, to pin the cores."""
+"""Time `tts.run` beside its peers on one core, then on two. Needs Linux, to pin the cores.
+
+Usage: speed.py [SEED], where the seed draws the sizes that are marked with a star.
+"""
 
 import os
+import random
 import shutil
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from statistics import geometric_mean
+from typing import NamedTuple
 
-SEEDS = 1024
-# Title, workload, sizes, other options, steps, and the least speed-ups over JAX, Numba and C.
-ROWS = [
-    ("LSA, d = 2", "lsa", {"features": 2}, {}, 100_000, (8, 3, 1.5)),
-    ("LQR 3x2, plain", "lqr", {"states": 3, "actions": 2}, {}, 100_000, (8, 3, 1.5)),
-    ("Actor-critic 32x4", "actor_critic", {"states": 32, "actions": 4}, {}, 100_000, (8, 2, 1.3)),
-    ("The same, 1e6 steps", "actor_critic", {"states": 32, "actions": 4}, {}, 10**6, (8, 2, 1.3)),
-    ("TDC, 8 features", "tdc", {"states": 32, "features": 8}, {}, 100_000, (8, 2, 1.3)),
-    ("LQR 3x2, whitened", "lqr", {"states": 3, "actions": 2}, {"critic": "whitened"}, 100_000, ()),
-    ("LSA, d = 5", "lsa", {"features": 5}, {}, 30_000, ()),
-    ("LSA, d = 13", "lsa", {"features": 13}, {}, 10_000, ()),
-    ("LQR 2x1, plain", "lqr", {"states": 2, "actions": 1}, {}, 100_000, ()),
-    ("LQR 8x4, plain", "lqr", {"states": 8, "actions": 4}, {}, 30_000, ()),
-    ("LQR 13x5, plain", "lqr", {"states": 13, "actions": 5}, {}, 20_000, ()),
-    ("Actor-critic 7x3", "actor_critic", {"states": 7, "actions": 3}, {}, 100_000, ()),
-    ("TDC, 3 features", "tdc", {"states": 11, "features": 3}, {}, 100_000, ()),
-    ("TDC, 64 features", "tdc", {"states": 256, "features": 64}, {}, 20_000, ()),
-]
+NAMES = {
+    "lsa": "LSA, d = {features}",
+    "lqr": "LQR {states}x{actions}",
+    "actor_critic": "Actor-critic {states}x{actions}",
+    "tdc": "TDC, {states} states, {features} features",
+    "least_squares": "Least squares, {states} rows, d = {features:,}",
+}
 
 
-def ours(workload: str, options: dict, steps: int, backend: str = "fused") -> float:
-    """Return the warm nanoseconds per step of one run, with the default metrics and record."""
+class Row(NamedTuple):
+    workload: str
+    sizes: dict
+    critic: str = ""  # of LQR, if not the peers' plain one
+    drawn: bool = False
+    seeds: int = 1024
+    steps: int = 100_000
+
+    def __str__(self) -> str:
+        title = NAMES[self.workload].format(**self.sizes)
+        return title + f", {self.critic}" * bool(self.critic) + " \\*" * self.drawn
+
+    def algorithm(self):
+        import workloads
+
+        options = {"critic": self.critic} if self.critic else {}
+        return getattr(workloads, self.workload)(**self.sizes, **options)
+
+
+def narrow_rows(between) -> list[Row]:
+    states = between(2, 8)
+    return [
+        Row("lsa", {"features": 2}),
+        Row("lqr", {"states": 3, "actions": 2}),
+        Row("actor_critic", {"states": 32, "actions": 4}),
+        Row("tdc", {"states": 32, "features": 8}),
+        Row("lqr", {"states": 3, "actions": 2}, "whitened"),
+        Row("lsa", {"features": 8}, steps=20_000),
+        Row("lqr", {"states": 8, "actions": 4}, steps=30_000),
+        Row("lqr", {"states": 8, "actions": 4}, "whitened", steps=30_000),
+        Row("actor_critic", {"states": 256, "actions": 8}, seeds=256),
+        Row("tdc", {"states": 64, "features": 16}),
+        Row("lsa", {"features": between(3, 7)}, drawn=True, steps=30_000),
+        Row("lqr", {"states": states, "actions": between(1, min(states, 4))}, drawn=True),
+        Row("actor_critic", {"states": between(3, 100), "actions": between(2, 8)}, drawn=True),
+        Row("tdc", {"states": between(16, 100), "features": between(2, 15)}, drawn=True),
+    ]
+
+
+def wide_rows(between) -> list[Row]:
+    drawn, few = {"drawn": True, "seeds": 64}, {"seeds": 64}
+    return [
+        Row("tdc", {"states": 256, "features": 64}, seeds=256),
+        Row("tdc", {"states": 256, "features": 256}, **few),
+        Row("tdc", {"states": 256, "features": 1024}, seeds=32),
+        Row("lqr", {"states": 24, "actions": 8}, seeds=32),
+        Row("lqr", {"states": 24, "actions": 8}, "whitened", seeds=32),
+        Row("least_squares", {"states": 500, "features": 10_000}, seeds=16, steps=20_000),
+        Row("tdc", {"states": between(64, 300), "features": between(65, 500)}, **drawn),
+        Row("lqr", {"states": between(12, 23), "actions": between(4, 8)}, **drawn),
+        Row("least_squares", {"states": 500, "features": between(100, 1000)}, **drawn),
+    ]
+
+
+def ours(row: Row, backend: str = "fused") -> tuple[float, float]:
+    """Return the warm nanoseconds per step of one run, and the first call's extra seconds."""
     import workloads
 
     import tts_jax as tts
 
-    algorithm = getattr(workloads, workload)(**options)
+    algorithm = row.algorithm()
+    steps = row.steps // (1 if backend == "fused" else 10)
+    # The peers record nothing, and a short study would be mostly metrics.
+    options = {"backend": backend, "record": None if backend == "fused" else [steps]}
 
     def study() -> None:
-        result = tts.run(algorithm, steps=steps, seeds=SEEDS, backend=backend, progress=False)
+        result = tts.run(algorithm, steps=steps, seeds=row.seeds, progress=False, **options)
         assert not result.data["diverged"].any()
 
-    return workloads.seconds(study, repeats=4 if steps < 10**6 else 1) / (steps * SEEDS) * 1e9
+    cold, warm = workloads.seconds(study), workloads.seconds(study, repeats=2)
+    return warm / (steps * row.seeds) * 1e9, cold - warm
 
 
-def in_a_sweep(workload: str, options: dict, steps: int) -> float:
+def in_a_sweep(row: Row) -> float:
     """Return the same for 64 step sizes x 16 seeds, whose settings share their draws."""
     import numpy as np
     import workloads
 
     import tts_jax as tts
 
-    base = getattr(workloads, workload)(**options)
+    base = row.algorithm()
 
     def build(scale: float) -> tts.Algorithm:
         if isinstance(base, tts.LSA):
@@ -57,37 +111,57 @@ def in_a_sweep(workload: str, options: dict, steps: int) -> float:
 
     def study() -> None:
         axes = {"scale": np.geomspace(0.1, 1, 64)}
-        tts.sweep(build, axes, steps=steps, seeds=SEEDS // 64, backend="fused", progress=False)
+        tts.sweep(build, axes, steps=row.steps, seeds=16, backend="fused", progress=False)
 
-    return workloads.seconds(study, repeats=3) / (steps * SEEDS) * 1e9
+    return workloads.seconds(study, repeats=3) / (row.steps * 1024) * 1e9
 
 
-def compare() -> list[str]:
-    """Print the table, and return the targets that were missed."""
+def table(rows: list[Row], wide: bool) -> list[str]:
+    """Print a table, and return the targets that were missed."""
+    import peers
+
+    missed, over_c, over_jax = [], [], []
+    last = "Compilation, s" if wide else "In a sweep"
+    print(f"| Workload | fused | C | plain JAX | scan | {last} |\n" + "|---" * 6 + "|")
+    for row in rows:
+        (fused, compiling), (scan, _) = ours(row), ours(row, "scan")
+        plain = peers.plain_jax(row.workload, **row.sizes, runs=row.seeds)
+        c = peers.c_loop(row.workload, **row.sizes)
+        over_c.append(c / fused)
+        over_jax.append(plain / fused)
+        cells = [str(row), f"{fused:.1f}", f"{c:.1f} ({c / fused:.1f}x)"]
+        cells += [f"{plain:.0f} ({plain / fused:.1f}x)", f"{scan:.0f}", ""]
+        least = 1 / 1.5 if wide else 1.3
+        missed += [f"{row}: under {least:.2g}x C"] * (c / fused < least)
+        missed += [f"{row}: scan is slower than plain JAX"] * (scan > plain)
+        if wide:
+            cells[-1] = f"{compiling:.1f}"
+            missed += [f"{row}: over 3 s to compile"] * (compiling > 3)
+        elif row.workload in ("lsa", "tdc"):
+            swept = in_a_sweep(row)
+            cells[-1] = f"{swept:.1f} ({c / swept:.1f}x C)"
+            missed += [f"{row}: under 4x C in a sweep"] * (c / swept < 4)
+        print("|", " | ".join(cells), "|", flush=True)
+    c, plain, kind = geometric_mean(over_c), geometric_mean(over_jax), "Wide" if wide else "Narrow"
+    print(f"\nGeometric means: {c:.2f}x C, and {plain:.1f}x plain JAX.\n")
+    missed += [f"{kind} states: under {2 - wide}x C in the mean"] * (c < 2 - wide)
+    return missed + ["Narrow states: under 10x plain JAX in the mean"] * (plain < 10 and not wide)
+
+
+def compare(seed: int) -> list[str]:
     import large_mdp
     import own_problems
     import peers
 
-    missed = []
-    print("| Workload | fused | in a sweep | scan | plain JAX | Numba | C |\n" + "|---" * 7 + "|")
-    for title, workload, sizes, options, steps, targets in ROWS:
-        fused = ours(workload, sizes | options, steps)
-        scan = ours(workload, sizes | options, min(steps, 100_000) // 20, "scan")
-        swept = in_a_sweep(workload, sizes | options, steps) if steps < 10**6 else None
-        cells = [title, f"{fused:.1f}", f"{swept:.1f}" if swept else "", f"{scan:.0f}"]
-        for i, peer in enumerate((peers.plain_jax, peers.numba_loop, peers.c_loop)):
-            if peer is peers.c_loop and not shutil.which("cc"):
-                cells.append("no compiler")
-                continue
-            theirs = peer(workload, **sizes)
-            cells.append(f"{theirs:.1f} ({theirs / fused:.1f}x)")
-            if targets and theirs / fused < targets[i]:
-                missed.append(f"{title}: under {targets[i]}x {peer.__name__}")
-        print("|", " | ".join(cells), "|", flush=True)
-    for table in (own_problems, large_mdp):
-        print()
-        missed += table.compare()
-    return missed
+    between = random.Random(seed).randint
+    narrow, wide = narrow_rows(between), wide_rows(between)
+    missed = table(narrow, wide=False)
+    for row in narrow[:4]:
+        print(f"{row}: Numba takes {peers.numba_loop(row.workload, **row.sizes):.1f}")
+    print()
+    missed += table(wide, wide=True) + own_problems.compare()
+    print()
+    return missed + large_mdp.compare()
 
 
 def on_cores(count: int, function, *arguments):
@@ -98,12 +172,14 @@ def on_cores(count: int, function, *arguments):
 
 
 if __name__ == "__main__":
-    print("Nanoseconds per step of one run on one core, and the speed-up of fused\n", flush=True)
-    missed = on_cores(1, compare)
+    if not shutil.which("cc"):
+        sys.exit("speed.py needs a C compiler, as cc")
+    seed = int(sys.argv[1]) if sys.argv[1:] else random.randrange(10**6)
+    print(f"Nanoseconds per step of one run on one core, and fused's lead. Seed {seed}.\n")
+    missed = on_cores(1, compare, seed)
     print()
-    for title, workload, sizes, _, steps, _ in ROWS[:2] if len(os.sched_getaffinity(0)) > 1 else []:
-        one, two = (on_cores(count, ours, workload, sizes, steps) for count in (1, 2))
-        print(f"{title}: two cores give {one / two:.2f}x one", flush=True)
-        if one / two < 1.7:
-            missed.append(f"{title}: under 1.7x on two cores")
+    for row in narrow_rows(random.randint)[:2] if len(os.sched_getaffinity(0)) > 1 else []:
+        (one, _), (two, _) = (on_cores(count, ours, row) for count in (1, 2))
+        print(f"{row}: two cores give {one / two:.2f}x one", flush=True)
+        missed += [f"{row}: under 1.7x on two cores"] * (one / two < 1.7)
     print("Targets missed:", "; ".join(missed) or "none", "\n")

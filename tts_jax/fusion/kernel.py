@@ -23,6 +23,8 @@ LANE_COST = 80  # what a lane-by-lane call adds to a function's size, in instruc
 # The long arrays of a tile should leave room in the first cache for the rows that it reads.
 TILE_BYTES = 20 * 2**10
 PADDING_BYTES = 2**26
+# With more instructions on doubles, the values of over 8 lanes would outgrow that cache too.
+CROWDED = 11_000
 # A kernel that loops over long arrays still unrolls those of so many entries.
 LONGEST_UNROLLED = 8
 # With fewer instructions when unrolled, a function has nothing to gain from loops.
@@ -179,6 +181,8 @@ def _width_for(emit: Emitter, padded: int) -> int:
     if 2 * vectors < len(emit.lines) and vectors < 8_000:
         registers = max(registers, 8 if 3 * vectors < len(emit.lines) else 4)
     width = registers * native.doubles_per_register()
+    if sum(f"<{WIDTH} x double>" in line for line in emit.lines) > CROWDED:
+        width = min(width, 8)
     while width > 1 and width * emit.long_bytes > TILE_BYTES:
         width //= 2
     while width > 1 and width * padded > PADDING_BYTES:

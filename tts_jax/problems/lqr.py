@@ -157,7 +157,8 @@ class LQR(Sealed, TwoTimeScaleProblem):
             return beta if self.critic == "plain" else beta / (1 + beta * curvature)
 
         if W is not None:
-            # Sherman-Morrison for Ẑ ← (Ẑ + β zzᵀ)/(1 + β), which is definite for every β.
+            # Sherman-Morrison for Ẑ ← (Ẑ + β zzᵀ)/(1 + β), which is definite for every β. With v
+            # in place of zᵀW, the asymmetry that rounding leaves would grow by 1 + β at every step.
             W = (1 + beta) * (W - jnp.outer(damped(length) * v, z @ W))
         return Critic(
             omega.average_cost + damped(1) * (cost - omega.average_cost),
@@ -296,11 +297,7 @@ class LQR(Sealed, TwoTimeScaleProblem):
 
 
 def _mirror(matrix: Array) -> Array:
-    """Copy the lower triangle onto the upper.
-
-    That halves the work of an update, and Sherman-Morrison needs it: it would amplify the
-    asymmetry that rounding leaves by a factor of 1 + β at every step.
-    """
+    """Copy the lower triangle onto the upper."""
     return jnp.where(jnp.tri(len(matrix), dtype=bool), matrix, matrix.T)
 
 
