@@ -241,7 +241,8 @@ def _kernel(
 ) -> Batched | UnsupportedError:
     """Return the kernel, or what stands in its way."""
     try:
-        return (GpuKernel if gpu else fastest_kernel)(
+        on_cpu = functools.partial(fastest_kernel, seldom=not donated)
+        return (GpuKernel if gpu else on_cpu)(
             program.jaxpr, varying, limit, donated=donated, alike=alike
         )
     except UnsupportedError as error:

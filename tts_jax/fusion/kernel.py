@@ -66,6 +66,7 @@ class Kernel:
         donated: Collection[int] = (),
         alike: Collection[int] = (),
         longest_unrolled: int | None = None,
+        seldom: bool = False,
     ):
         self.loops = longest_unrolled is not None
         emit = (
@@ -83,6 +84,8 @@ class Kernel:
         _emit_tiles(emit, signature, self._by_run)
         padded = sum(avals[i].size * avals[i].dtype.itemsize for i in self._by_run) * self.loops
         self.width = width or _width_for(emit, padded)
+        if seldom:  # more lanes would take longer to compile than they save
+            self.width = min(self.width, native.doubles_per_register())
         if emit.long_bytes * self.width > STACK_BYTES // 2:
             raise TooLargeError(f"arrays of over {STACK_BYTES // 2**21} MB in all")
         self.size = len(emit.lines)
