@@ -160,7 +160,7 @@ class Steered(Clock):
         (lambda x: rotation_lsa(noise=x), True, 2),
         (lambda x: tts.LSA(tts.catalog.random_walk("dependent", 0.6), x / 10), True, 5),
         (lambda x: tts.TwoTimeScaleSGD(Steered(), x, 1), True, 1),
-        (lambda x: tts.LSA(rotation_lsa().problem, tts.PowerLaw(0.01, x)), False, 0),
+        (lambda x: tts.LSA(rotation_lsa().problem, tts.PowerLaw(0.01, x)), False, 1),
     ],
     ids=["step size", "noise", "TD", "steered", "exponent"],
 )

@@ -185,8 +185,8 @@ class _Builder:
         varying = (False,) * len(program.constants) + numbers
         varying += (not self.along_settings, *[True] * len(donated), False)
         alike: tuple[int, ...] = ()
-        if self.along_settings and not gpu:
-            flags = varying_carry(self.programs, numbers, seed=False)
+        if not gpu:
+            flags = varying_carry(self.programs, numbers, seed=not self.along_settings)
             alike = tuple(i for i, flag in zip(donated, flags, strict=True) if not flag)
         for limit in limits:
             kernel = _kernel(gpu, program, varying, limit, donated, alike)

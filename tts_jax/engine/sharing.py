@@ -2,6 +2,7 @@
 
 With settings in the lanes, they have one seed. If samples depend on none of the numbers that a
 sweep varies, as under TD with many step sizes, then one draw and one look-up serve every lane.
+With seeds in the lanes, they still share counters, such as that of an optimiser.
 """
 
 from collections.abc import Sequence
