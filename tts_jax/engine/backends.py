@@ -34,10 +34,10 @@ from tts_jax.fusion import (
 
 # The most instructions in a kernel. The first limit compiles in a second or two, as XLA does, and
 # the others only pay over a long study. The last is for a step that fuses in no shorter way.
-QUICK_INSTRUCTIONS, LONG_INSTRUCTIONS = 24_000, 38_000
+QUICK_INSTRUCTIONS, LONG_INSTRUCTIONS = 20_000, 36_000
 LONG_STUDY_SAMPLES = 2e7
-# The same for the programs that are seldom called, in a short study.
-SELDOM_INSTRUCTIONS = 8_000
+# The same for the programs that are seldom called, other than the metrics of a long study.
+SELDOM_INSTRUCTIONS = 4_000
 # XLA takes the metrics if there is a larger table, as it multiplies one by all runs at once.
 SELDOM_ENTRIES = 2**14
 # With fewer settings, most lanes would idle if they held settings.
@@ -162,14 +162,13 @@ class _Builder:
         p, advance = self.programs, self.advance(gpu, limits)
         seed, carry = (not self.along_settings,), (True,) * len(self._donated())
 
-        limit = limits[0] if limits[0] > QUICK_INSTRUCTIONS else SELDOM_INSTRUCTIONS
-
         def helper(program: Program, varying: tuple[bool, ...]) -> Batched:
             inputs: list[Any] = program.jaxpr.in_avals
             if program is p.measure and max(x.size for x in inputs) > SELDOM_ENTRIES:
                 return _seldom_called(program)
             varying = (False,) * len(program.constants) + self._numbers() + varying
-            fused = _kernel(gpu, program, varying, limit)
+            costly = gpu or (program is p.measure and limits[0] > QUICK_INSTRUCTIONS)
+            fused = _kernel(gpu, program, varying, QUICK_INSTRUCTIONS if costly else SELDOM_INSTRUCTIONS)
             return _seldom_called(program) if isinstance(fused, UnsupportedError) else fused
 
         if isinstance(advance, UnsupportedError):

@@ -89,9 +89,10 @@ class Emitter:
         self.stack: list[str] = []  # the `alloca` lines, which go first
         self.helpers: dict[str, Callable[[int], str]] = {}  # other functions' text, given the width
         self.active: Value | None = None  # the lanes that this code is for, unless it is for all
-        self.lane_by_lane_count = self.long_bytes = self._names = 0
-        # The instructions that the function may be expected to execute: once, and for each lane.
-        self.work = np.zeros(2)
+        self.lane_by_lane_count = self._names = 0
+        # The instructions that it may be expected to execute, and the stack that long arrays
+        # take. Each has a part that lanes share, and a part for every lane.
+        self.work, self.long_bytes = np.zeros(2), np.zeros(2)
         self._per_lane = 1 if gpu else 1 / native.doubles_per_register()
         self._forget()
 
@@ -198,9 +199,8 @@ class Emitter:
     def lane_numbers(self) -> Value:
         return Value(self.compute(f"call {llvm_type(INDEX, True)} @llvm.stepvector()"), INDEX, True)
 
-    def reserve(self, kind: str, long_bytes: int = 0) -> str:
-        """Return a pointer to room on the stack. Say what a lane takes, if it may be much."""
-        self.long_bytes += long_bytes
+    def reserve(self, kind: str) -> str:
+        """Return a pointer to room on the stack."""
         self.stack.append(f"%{(name := self.new_name())} = alloca {kind}")
         return "%" + name
 
@@ -319,18 +319,12 @@ class Emitter:
         """Return how many of the lines work on all lanes."""
         return sum(WIDTH in line for line in self.lines)
 
-    def bookmark(self) -> tuple[int, ...]:
-        return (
-            len(self.lines),
-            len(self.stack),
-            self.lane_by_lane_count,
-            self.long_bytes,
-            *self.work,
-        )
+    def bookmark(self) -> tuple[Any, ...]:
+        totals = self.lane_by_lane_count, self.work.copy(), self.long_bytes.copy()
+        return len(self.lines), len(self.stack), *totals
 
-    def rewind(self, bookmark: tuple[int, ...]) -> None:
+    def rewind(self, bookmark: tuple[Any, ...]) -> None:
         """Forget everything emitted since the bookmark."""
-        lines, stack, self.lane_by_lane_count, self.long_bytes, *work = bookmark
-        self.work = np.array(work)
+        lines, stack, self.lane_by_lane_count, self.work, self.long_bytes = bookmark
         del self.lines[lines:], self.stack[stack:]
         self._forget()

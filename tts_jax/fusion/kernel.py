@@ -17,14 +17,8 @@ from tts_jax.fusion.looping import LoopingEmitter
 from tts_jax.fusion.memory import Memory, Operand
 from tts_jax.fusion.rules.control import repeat
 from tts_jax.fusion.signature import Signature, lanes_last, lanes_second
+from tts_jax.fusion.width import choose_width
 
-MAX_WIDTH = 64
-LANE_COST = 80  # what a lane-by-lane call adds to a function's size, in instructions
-# The long arrays of a tile should leave room in the first cache for the rows that it reads.
-TILE_BYTES = 20 * 2**10
-PADDING_BYTES = 2**26
-# With more instructions on doubles, the values of over 8 lanes would outgrow that cache too.
-CROWDED = 11_000
 # A kernel that loops over long arrays still unrolls those of so many entries.
 LONGEST_UNROLLED = 8
 # With fewer instructions when unrolled, a function has nothing to gain from loops.
@@ -83,10 +77,8 @@ class Kernel:
         }
         _emit_tiles(emit, signature, self._by_run)
         padded = sum(avals[i].size * avals[i].dtype.itemsize for i in self._by_run) * self.loops
-        self.width = width or _width_for(emit, padded)
-        if seldom:  # more lanes would take longer to compile than they save
-            self.width = min(self.width, native.doubles_per_register())
-        if emit.long_bytes * self.width > STACK_BYTES // 2:
+        self.width = width or choose_width(emit, padded, seldom)
+        if emit.long_bytes @ (1, self.width) > STACK_BYTES // 2:
             raise TooLargeError(f"arrays of over {STACK_BYTES // 2**21} MB in all")
         self.size = len(emit.lines)
         # Of a tile, for comparing kernels. A long function spills, and is slow to decode.
@@ -141,15 +133,21 @@ def fastest_kernel(
     jaxpr: ClosedJaxpr, varying: Sequence[bool], limit: int, **options: Any
 ) -> Kernel:
     """Unroll every array or loop over the long ones, whichever a count of instructions favours."""
-    kernels = []
+    kernels: list[Kernel] = []
     for longest in (None, LONGEST_UNROLLED):
         try:
-            kernels.append(Kernel(jaxpr, varying, limit, longest_unrolled=longest, **options))
+            # With one register for each value, twice the instructions compile in the same time.
+            room = min(2 * limit, MAX_INSTRUCTIONS)
+            kernel = Kernel(jaxpr, varying, room, longest_unrolled=longest, **options)
+            if kernel.size > limit and kernel.width > native.doubles_per_register():
+                raise TooLargeError(f"arrays too large to unroll in {limit:,} instructions")
         except TooLargeError:
             if longest and not kernels:
                 raise
-        if kernels and kernels[0].size < SHORT_FUNCTION:
-            break
+            continue
+        if kernel.size < SHORT_FUNCTION and not kernels:
+            return kernel
+        kernels.append(kernel)
     return min(kernels, key=lambda kernel: kernel.cost / kernel.width)
 
 
@@ -170,27 +168,6 @@ def _emit_tiles(emit: Emitter, signature: Signature, by_run: Collection[int]) ->
         return []
 
     repeat(emit, op("mul", _ROWS, tiles_per_row), tile, [])
-
-
-def _width_for(emit: Emitter, padded: int) -> int:
-    """Choose the lanes: a short function needs several registers per value to hide latency.
-
-    So does a long one, if most of its work is shared by all lanes. Long arrays take
-    fewer lanes, to stay in the cache, and because idle lanes get `padded` bytes of their own.
-    """
-    size = len(emit.lines) + LANE_COST * emit.lane_by_lane_count
-    registers = 8 if size < 2_000 else 4 if size < 4_000 else 2
-    vectors = emit.vector_count()
-    if 2 * vectors < len(emit.lines) and vectors < 8_000:
-        registers = max(registers, 8 if 3 * vectors < len(emit.lines) else 4)
-    width = registers * native.doubles_per_register()
-    if sum(f"<{WIDTH} x double>" in line for line in emit.lines) > CROWDED:
-        width = min(width, 8)
-    while width > 1 and width * emit.long_bytes > TILE_BYTES:
-        width //= 2
-    while width > 1 and width * padded > PADDING_BYTES:
-        width //= 2
-    return width
 
 
 def _locate(emit: Emitter, i: int, aval: Any, varying: bool, row: Value, lane: Value) -> Memory:

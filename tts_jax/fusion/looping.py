@@ -7,6 +7,7 @@ in turn, and does all that is queued for each. Nests that can share their loops 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tts_jax.fusion.emitter import (
     BOOL,
@@ -107,11 +108,11 @@ class LoopingEmitter(Emitter):
             if changes:
                 self.flush()
 
-    def bookmark(self) -> tuple[int, ...]:
+    def bookmark(self) -> tuple[Any, ...]:
         self.flush()
         return super().bookmark()
 
-    def rewind(self, bookmark: tuple[int, ...]) -> None:
+    def rewind(self, bookmark: tuple[Any, ...]) -> None:
         super().rewind(bookmark)
         self._queue.clear()
 

@@ -76,7 +76,8 @@ class Memory:
         size, line = math.prod(shape), CACHE_LINE // dtype.itemsize
         size = math.ceil(size / line) * line if size > 1 else 1
         kind = f"[{WIDTH if varying else 1} x [{size} x {llvm_type(stored_type(dtype), False)}]]"
-        pointer = emit.reserve(f"{kind}, align {CACHE_LINE}", size * dtype.itemsize)
+        pointer = emit.reserve(f"{kind}, align {CACHE_LINE}")
+        emit.long_bytes[int(varying)] += size * dtype.itemsize
         starts = emit.op("mul", emit.lane_numbers(), size) if varying else None
         lanes = Value(WIDTH, INDEX) if varying and size == 1 else None  # both layouts at once
         return cls(emit, pointer, shape, dtype, lanes, starts, writable=varying)

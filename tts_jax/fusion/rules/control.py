@@ -145,8 +145,8 @@ def _scan(
     if ft_in is not None:  # how newer versions of JAX group the operands
         num_consts, num_carry, _ = map(len, ft_in.unpack())
     inputs = [in_memory(emit, x) for x in operands[num_consts + num_carry :]]
-    outputs = [_variable(emit, aval, length) for aval in jaxpr.out_avals[num_carry:]]
-
+    avals: list[Any] = jaxpr.out_avals[num_carry:]
+    outputs = [Memory.allocate(emit, (length, *x.shape), element_type(x), True) for x in avals]
     fixed = [read_only(x) for x in operands[:num_consts]]
 
     def body(i: Value, carry: Carry) -> Carry:
@@ -169,10 +169,6 @@ def _row(array: Memory, i: Value) -> Memory:
     return replace(array.view(shape), corner=corner, writable=False)
 
 
-def _variable(emit: Emitter, aval: Any, *leading: int) -> Memory:
-    return Memory.allocate(emit, (*leading, *aval.shape), element_type(aval), varying=True)
-
-
 @rule("cond", takes_memory=True)
 def _cond(
     emit: Emitter,
@@ -184,24 +180,43 @@ def _cond(
     if branches_platforms is not None:
         return evaluate(emit, branches[_own_branch(emit, branches_platforms)], operands)
     which = loaded(index).item()  # JAX has clamped it to the branches
+    if not (which.varying or any(map(is_varying, operands))):
+        bookmark = emit.bookmark()
+        if (results := _branch(emit, which, operands, branches, varying=False)) is not None:
+            return results
+        emit.rewind(bookmark)
+    return _branch(emit, which, operands, branches, varying=True) or []
+
+
+def _branch(
+    emit: Emitter,
+    which: Value,
+    operands: Sequence[Operand],
+    branches: Sequence[ClosedJaxpr],
+    varying: bool,
+) -> Carry | None:
+    """Emit the branches. Return None if a result varies, where none was to."""
     variables: list[Memory] = []
     for output, aval in enumerate(branches[0].out_avals):
-        kept = [
-            origin(branch, output) for branch in branches[: None if emit.is_long(aval.shape) else 1]
-        ]
+        # A long array that one branch leaves where it is, another may overwrite.
+        long = emit.is_long(aval.shape)
+        kept = [origin(branch, output) for branch in (branches if long else branches[:1])]
         x = next((operands[i] for i in kept if i is not None), None)
         if isinstance(x, Memory) and x.writable and all(x.pointer != y.pointer for y in variables):
             variables.append(x.view(aval.shape))
         else:
-            variables.append(_variable(emit, aval))
-            if not emit.is_long(aval.shape):
+            variables.append(Memory.allocate(emit, aval.shape, element_type(aval), varying))
+            if not long:
                 variables[-1].store(np.full(aval.shape, constant(0, variables[-1].dtype)))
     for i, branch in enumerate(branches):
         taken, run, done = emit.narrowed(emit.op("eq", which, i)), emit.new_name(), emit.new_name()
         emit.branch_if_any(taken, run, done)
         emit.start_block(run)
         with emit.only(taken):
-            assign(variables, evaluate(emit, branch, operands, variables), emit.active)
+            results = evaluate(emit, branch, operands, variables)
+            if not varying and any(map(is_varying, results)):
+                return None
+            assign(variables, results, emit.active)
         emit.jump(done)
         emit.start_block(done)
     return list(variables)
