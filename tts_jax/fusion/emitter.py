@@ -164,6 +164,11 @@ class Emitter:
             return self.op("ne", x, 0)
         if old.kind == "f" != new.kind:
             info = np.iinfo(new.name)
+            if new.itemsize < old.itemsize:  # the limits are exact as floats, which clamp faster
+                x = self.op("select", self.op("eq", x, x), x, 0)
+                x = self.op("select", self.op("lt", x, info.max), x, info.max)
+                x = self.op("select", self.op("gt", x, info.min), x, info.min)
+                return self.op("to_signed" if new.kind == "i" else "to_unsigned", x, dtype=new)
             whole = self.op("to_signed" if new.kind == "i" else "to_unsigned", x, dtype=new)
             whole = self.op("select", self.op("lt", x, float(info.max + 1)), whole, info.max)
             whole = self.op("select", self.op("gt", x, float(info.min)), whole, info.min)

@@ -52,16 +52,20 @@ class Window:
         if array.size == 0:
             raise UnsupportedError("an empty array")
         self._emit, self._array, self._sizes = emit, array, sizes
-        self._corner, self.inside = constant(0, INDEX), constant(True, BOOL)
+        # Vectors of 32 bits take half the registers.
+        short = array.size < 2**31 and all(x.dtype.itemsize <= 4 for x in starts.values())
+        signed, unsigned = (np.int32, np.uint32) if short else (np.int64, np.uint64)
+        corner, self.inside = constant(0, signed), constant(True, BOOL)
         self._room = [1] * len(sizes)
         for axis, start in starts.items():
-            start = emit.convert(start, np.uint64 if start.dtype.kind == "u" else INDEX)
+            start = emit.convert(start, unsigned if start.dtype.kind == "u" else signed)
             last, stride = array.shape[axis] - sizes[axis], math.prod(array.shape[axis + 1 :])
             clamped = emit.op("min", emit.op("max", start, 0), last)
             self.inside = emit.op("and", self.inside, emit.op("eq", clamped, start))
             if last:
-                offset = emit.op("mul", emit.convert(clamped, INDEX), stride)
-                self._corner, self._room[axis] = emit.op("add", self._corner, offset), last + 1
+                offset = emit.op("mul", emit.convert(clamped, signed), stride)
+                corner, self._room[axis] = emit.op("add", corner, offset), last + 1
+        self._short_corner, self._corner = corner, emit.convert(corner, INDEX)
 
     @functools.cached_property
     def _steps(self) -> np.ndarray:
@@ -101,7 +105,7 @@ class Window:
 
     def _choices(self) -> list[tuple[Value, np.ndarray]]:
         corners = self._offsets(self._room).ravel().tolist()
-        return [(self._emit.op("eq", self._corner, i), i + self._steps) for i in corners]
+        return [(self._emit.op("eq", self._short_corner, i), i + self._steps) for i in corners]
 
 
 def _in_registers(emit: Emitter, x: Operand, indices: Values) -> bool:
