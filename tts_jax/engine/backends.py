@@ -168,7 +168,9 @@ class _Builder:
                 return _seldom_called(program)
             varying = (False,) * len(program.constants) + self._numbers() + varying
             costly = gpu or (program is p.measure and limits[0] > QUICK_INSTRUCTIONS)
-            fused = _kernel(gpu, program, varying, QUICK_INSTRUCTIONS if costly else SELDOM_INSTRUCTIONS)
+            fused = _kernel(
+                gpu, program, varying, QUICK_INSTRUCTIONS if costly else SELDOM_INSTRUCTIONS
+            )
             return _seldom_called(program) if isinstance(fused, UnsupportedError) else fused
 
         if isinstance(advance, UnsupportedError):

@@ -62,7 +62,11 @@ class Scope:
         An output is stored too, as soon as it can go to its home.
         """
         formulas = {x: f for x in self._pointers if isinstance(f := self._known[x], Formula)}
-        due = [x for x, f in formulas.items() if everything or (self._readers[x] > 1 and not f.is_cheap)]
+        due = [
+            x
+            for x, f in formulas.items()
+            if everything or (self._readers[x] > 1 and not f.is_cheap)
+        ]
         chosen = due + [x for x in formulas if x in self._homes and x not in due]
         while True:
             same = {formulas[x] for x in chosen}

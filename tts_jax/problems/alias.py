@@ -24,15 +24,22 @@ class AliasTable(eqx.Module):
 
     extents: np.ndarray  # each row's first outcome, and its number of outcomes
     columns: np.ndarray  # each column's threshold, and its alias counted from the row's start
+    # The length of every row, if they are alike, which spares a look-up.
+    _length: np.ndarray | None = eqx.field(repr=False)
 
     def __init__(self, weights: np.ndarray, starts: np.ndarray | None = None):
         starts = np.array([0, len(weights)]) if starts is None else starts
         self.extents = np.stack([starts[:-1], np.diff(starts)], axis=1).astype(np.int32)
         self.columns = _columns(weights, *self.extents[self.extents[:, 1] > 0].T)
+        counts = self.extents[:, 1]
+        self._length = np.array(counts[0]) if (counts == counts[0]).all() else None
 
     def draw(self, uniforms: Array, row: ArrayLike = 0) -> Array:
         """Return the position of an outcome among all the weights, from two uniforms in [0, 1)."""
-        start, count = jnp.asarray(self.extents)[row]
+        if self._length is None:
+            start, count = jnp.asarray(self.extents)[row]
+        else:
+            start, count = jnp.asarray(row, jnp.int32) * self._length, self._length
         column = jnp.minimum((uniforms[0] * count).astype(jnp.int32), count - 1)
         threshold, alias = jnp.asarray(self.columns)[start + column]
         return start + jnp.where(uniforms[1] < threshold, column, alias.astype(jnp.int32))

@@ -5,6 +5,7 @@ A key is one uint64 element, first word high, so the rules for arrays need not k
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,27 +13,50 @@ import numpy as np
 from tts_jax.fusion.emitter import Emitter, UnsupportedError, Value, Values, constant, each
 from tts_jax.fusion.formulas import Formula, combine
 from tts_jax.fusion.interpreter import loop_rule, rule
-from tts_jax.fusion.memory import Operand, as_formula, reusable
+from tts_jax.fusion.memory import Memory, Operand, as_formula, assign, is_varying, reusable
 from tts_jax.fusion.rules.arithmetic import elementwise, mapped
 
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 PARITY = 0x1BD11BDA
+# Each round waits for the last, so blocks are encrypted this many at a time.
+SIDE_BY_SIDE = 4
 
 
 def threefry(emit: Emitter, key: Value, counter: Value) -> Value:
-    """Encrypt one block: Threefry-2x32-20 (Salmon, Moraes, Dror and Shaw, 2011)."""
-    op = emit.op
-    # LLVM's loop optimiser takes seconds over rounds on a loop counter, if it can follow them.
-    k0, k1 = _words(emit, key)
-    schedule = k0, k1, op("xor", op("xor", k0, k1), PARITY)
-    x0, x1 = map(emit.opaque, map(functools.partial(op, "add"), _words(emit, counter), schedule))
-    for i in range(1, 6):
-        for rotation in ROTATIONS[(i - 1) % 2]:
+    return _encrypt(emit, np.array([key]), np.array([counter]))[0]
+
+
+def _encrypt(emit: Emitter, keys: Values, counters: Values) -> Values:
+    """Encrypt some blocks: Threefry-2x32-20 (Salmon, Moraes, Dror and Shaw, 2011)."""
+
+    def op(name: str, *operands: Any) -> Values:
+        return each(functools.partial(emit.op, name), *operands)
+
+    def rounds(state: Sequence[Values], rotations: Sequence[int], number: Any) -> list[Values]:
+        """Take four rounds, and inject the key."""
+        x0, x1, *schedule = state
+        for rotation in rotations:
             x0 = op("add", x0, x1)
             x1 = op("xor", op("rotate", x1, rotation), x0)
-        x0 = op("add", x0, schedule[i % 3])
-        x1 = op("add", x1, op("add", schedule[(i + 1) % 3], i))
-    return _join(emit, x0, x1)
+        k0, k1, k2 = *schedule[1:], schedule[0]
+        return [op("add", x0, k0), op("add", x1, op("add", k1, number)), k0, k1, k2]
+
+    words = np.frompyfunc(functools.partial(_words, emit), 1, 2)
+    (k0, k1), (x0, x1) = words(keys), words(counters)
+    # LLVM's loop optimiser takes seconds over rounds on a loop counter, if it can follow them.
+    x0, x1 = each(emit.opaque, op("add", x0, k0)), each(emit.opaque, op("add", x1, k1))
+    state = rounds([x0, x1, k0, k1, op("xor", op("xor", k0, k1), PARITY)], ROTATIONS[0], 1)
+    if len(keys) == 1 or not is_varying(state[0]):
+        for number in range(2, 6):
+            state = rounds(state, ROTATIONS[1 - number % 2], number)
+    else:  # a loop, or LLVM would put the blocks one after another, to spare registers
+        slots = [Memory.holding(emit, x, varying=True) for x in state]
+        with emit.counting(2) as i:
+            number = emit.op("mul", emit.op("add", emit.convert(i, np.uint32), 1), 2)
+            state = rounds([x.load() for x in slots], ROTATIONS[1], number)
+            state = rounds(state, ROTATIONS[0], emit.op("add", number, 1))
+            assign(slots, state)
+    return each(functools.partial(_join, emit), *state[:2])
 
 
 def _words(emit: Emitter, block: Value) -> tuple[Value, Value]:
@@ -68,8 +92,9 @@ def _fold_in(emit: Emitter, key: Value, data: Value) -> Value:
 @rule("random_split")
 def _split(emit: Emitter, keys: Values, *, shape: tuple[int, ...]) -> Values:
     counters = each(lambda i: constant(i, np.uint64), np.arange(math.prod(shape)))
-    blocks = each(functools.partial(threefry, emit), keys[..., None], counters)
-    return blocks.reshape(keys.shape + shape)
+    pairs = np.reshape(np.broadcast_arrays(keys[..., None], counters), (2, -1))
+    groups = np.array_split(pairs, math.ceil(pairs.shape[1] / SIDE_BY_SIDE), axis=1)
+    return np.concatenate([_encrypt(emit, *group) for group in groups]).reshape(keys.shape + shape)
 
 
 @rule("random_bits")
