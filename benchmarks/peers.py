@@ -1,7 +1,8 @@
 """What a user would run instead of tts_jax, in float64: nanoseconds per step of one run.
 
 The workloads are "lsa" (features), "lqr" (states, actions), "actor_critic" (states, actions),
-"tdc" (states, features) and "least_squares" (states, for its rows, and features). None records a metric.
+"tdc" (states, features) and "least_squares" (states, for its rows, and features).
+None records a metric.
 """
 
 import subprocess

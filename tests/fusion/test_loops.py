@@ -145,3 +145,25 @@ def test_wide_problems_agree_with_scan(name, settings):
     for metric in ours.data:
         np.testing.assert_allclose(ours.data[metric], theirs.data[metric], rtol=1e-9)
     np.testing.assert_allclose(ours.final["theta"], theirs.final["theta"], rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize(("size", "backend"), [(300, "fused"), (400, "scan")])
+def test_a_matrix_that_outgrows_the_cache_is_left_to_xla(size, backend):
+    class Halving(tts.LinearProblem):
+        A: np.ndarray
+
+        def init_sample(self, key):
+            return 0.0
+
+        def next_sample(self, key, x):
+            return x
+
+        def direction(self, theta, x):
+            return -self.A @ theta
+
+        def metrics(self, theta):
+            return {"sum": theta.sum()}
+
+    result = tts.run(tts.LSA(Halving(np.eye(size)), 0.5, initial=np.ones(size)), steps=3, seeds=2)
+    assert result.backend == backend
+    np.testing.assert_array_equal(result.final["theta"], 1 / 8)

@@ -40,6 +40,8 @@ LONG_STUDY_SAMPLES = 2e7
 SELDOM_INSTRUCTIONS = 4_000
 # XLA takes the metrics if there is a larger table, as it multiplies one by all runs at once.
 SELDOM_ENTRIES = 2**14
+# A kernel reads a shared matrix once for each run. Past the second cache, that is slower than XLA.
+MATRIX_BYTES = 2**20
 # With fewer settings, most lanes would idle if they held settings.
 SHARING_SETTINGS = 12
 # What an accelerator is taken to have, if it does not say.
@@ -122,6 +124,9 @@ def choose(
             )
         return build.scan()
 
+    kernel = fused.advance
+    if backend == "auto" and isinstance(kernel, Kernel) and kernel.matrix_bytes > MATRIX_BYTES:
+        return build.scan()
     if no_launcher:
         _report(
             None,

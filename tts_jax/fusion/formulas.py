@@ -69,7 +69,7 @@ class Formula:
 
     @property
     def is_cheap(self) -> bool:
-        """Whether it is better computed again than stored. Reading a state would delay its update."""
+        """Whether to compute it again, not store it. To read a state would delay its update."""
         constant = all(x.invariant or not x.pointer for x in self.inputs)
         return self.depth <= 2 * constant
 

@@ -81,6 +81,7 @@ class Kernel:
         if emit.long_bytes @ (1, self.width) > STACK_BYTES // 2:
             raise TooLargeError(f"arrays of over {STACK_BYTES // 2**21} MB in all")
         self.size = len(emit.lines)
+        self.matrix_bytes = emit.matrix_bytes if isinstance(emit, LoopingEmitter) else 0
         # Of a tile, for comparing kernels. A long function spills, and is slow to decode.
         self.cost = emit.work @ (1, self.width) * np.clip(self.size / 2000, 1, 3)
         self._text = emit.text(_MODULE, self.width)

@@ -28,12 +28,15 @@ class LoopingEmitter(Emitter):
         super().__init__(limit)
         self._longest_unrolled = longest_unrolled
         self._queue: list[Nest] = []
+        self.matrix_bytes = 0  # of the largest shared array that each run multiplies by
 
     def is_long(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) > self._longest_unrolled
 
     def submit(self, nest: Nest) -> None:
         """Queue a nest. One that all runs share is done once, before the others."""
+        if nest.varying and any(nest.reduced) and len(nest.shape) > 1:
+            self.matrix_bytes = max(self.matrix_bytes, nest.shared_bytes)
         if not nest.varying:
             for place in nest.writes:
                 self.touch(place.pointer, writing=True)

@@ -47,8 +47,8 @@ def _encrypt(emit: Emitter, keys: Values, counters: Values) -> Values:
     x0, x1 = each(emit.opaque, op("add", x0, k0)), each(emit.opaque, op("add", x1, k1))
     state = rounds([x0, x1, k0, k1, op("xor", op("xor", k0, k1), PARITY)], ROTATIONS[0], 1)
     if len(keys) == 1 or not is_varying(state[0]):
-        for number in range(2, 6):
-            state = rounds(state, ROTATIONS[1 - number % 2], number)
+        for n in range(2, 6):
+            state = rounds(state, ROTATIONS[1 - n % 2], n)
     else:  # a loop, or LLVM would put the blocks one after another, to spare registers
         slots = [Memory.holding(emit, x, varying=True) for x in state]
         with emit.counting(2) as i:
