@@ -74,7 +74,9 @@ class Nest:
     def shared_bytes(self) -> int:
         """The size of the largest array that every run reads whole."""
         shared = [x for x in self.reads if x.pointer and not x.start.varying]
-        sizes = (math.prod(itertools.compress(self.shape, x.strides)) * x.dtype.itemsize for x in shared)
+        sizes = (
+            math.prod(itertools.compress(self.shape, x.strides)) * x.dtype.itemsize for x in shared
+        )
         return max(sizes, default=0)
 
     @property

@@ -28,7 +28,10 @@ def choose_width(emit: Emitter, padded_bytes: int, seldom: bool) -> int:
     if sum(f"<{WIDTH} x double>" in line for line in emit.lines) > CROWDED:
         width = min(width, 8)
     (shared, own), size = emit.work, emit.long_bytes[1]
-    while width > 1 and width * size > TILE_BYTES and 8 * shared < width * own:
+    least = (
+        2 if len(emit.lines) > 3_000 else 1
+    )  # in many short nests, a run waits on its own stores
+    while width > least and width * size > TILE_BYTES and 8 * shared < width * own:
         width //= 2
     while width > 1 and width * max(padded_bytes, 4 * size) > MOST_BYTES:
         width //= 2
