@@ -62,7 +62,6 @@ class Kernel:
         longest_unrolled: int | None = None,
         seldom: bool = False,
     ):
-        self.loops = longest_unrolled is not None
         emit = (
             Emitter(limit) if longest_unrolled is None else LoopingEmitter(limit, longest_unrolled)
         )
@@ -76,7 +75,11 @@ class Kernel:
             if emit.is_long(aval.shape) and (i in outputs or varying[i])
         }
         _emit_tiles(emit, signature, self._by_run)
-        padded = sum(avals[i].size * avals[i].dtype.itemsize for i in self._by_run) * self.loops
+        # Idle lanes repeat the last, and share what it updates in place, but for a nest: that
+        # takes the lanes in turn, and would update it twice.
+        self._pads = isinstance(emit, LoopingEmitter) and emit.reworks_arguments()
+        copied = self._by_run.difference(outputs, () if self._pads else signature.in_place.values())
+        padded = sum(avals[i].size * avals[i].dtype.itemsize for i in copied)
         self.width = width or choose_width(emit, padded, seldom)
         if emit.long_bytes @ (1, self.width) > STACK_BYTES // 2:
             raise TooLargeError(f"arrays of over {STACK_BYTES // 2**21} MB in all")
@@ -100,7 +103,7 @@ class Kernel:
         def lay_out(i: int, x: Any) -> np.ndarray:
             signature.check(i, x := np.asarray(x), grid)
             updated = i in signature.in_place.values()
-            if signature.varying[i] and padded > lanes and (self.loops or not updated):
+            if signature.varying[i] and padded > lanes and (self._pads or not updated):
                 x = x.take(range(padded), axis=1, mode="clip")
             if updated:
                 return np.require(x if len(x) == rows else x.repeat(rows, 0), None, ["C", "A", "W"])
@@ -124,7 +127,7 @@ class Kernel:
                     result = lanes_second(outputs[-1])
                 results.append(result[:, :lanes])
             table = np.array(bound_entries + _entries(inputs + outputs), np.int64)
-            self._function(table.ctypes.data, rows, padded, (padded if self.loops else lanes) - 1)
+            self._function(table.ctypes.data, rows, padded, (padded if self._pads else lanes) - 1)
             return results
 
         return call
@@ -183,9 +186,9 @@ def _locate(emit: Emitter, i: int, aval: Any, varying: bool, row: Value, lane: V
 
 
 def _locate_rows(emit: Emitter, i: int, aval: Any, row: Value, lane: Value) -> Memory:
-    """Find an array that is updated in place, with each lane's part contiguous.
+    """Find an array in which each lane's part is contiguous.
 
-    It is not padded. Lanes past the last one repeat that one, so they can share its memory.
+    Lanes past the last one repeat that one, and share its memory.
     """
     lanes = emit.op("min", emit.op("add", emit.lane_numbers(), lane), _LAST_LANE)
     starts = emit.op("mul", lanes, math.prod(aval.shape))

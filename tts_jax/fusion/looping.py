@@ -28,13 +28,21 @@ class LoopingEmitter(Emitter):
         super().__init__(limit)
         self._longest_unrolled = longest_unrolled
         self._queue: list[Nest] = []
+        self._read: set[str | None] = set()
+        self._written: set[str | None] = set()
         self.matrix_bytes = 0  # of the largest shared array that each run multiplies by
 
     def is_long(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) > self._longest_unrolled
 
+    def reworks_arguments(self) -> bool:
+        """Tell whether nests both read and write some array that is not on the stack."""
+        return bool(self._read & self._written - {line.split()[0] for line in self.stack})
+
     def submit(self, nest: Nest) -> None:
         """Queue a nest. One that all runs share is done once, before the others."""
+        self._read.update(x.pointer for x in nest.reads)
+        self._written.update(x.pointer for x in nest.writes)
         if nest.varying and any(nest.reduced) and len(nest.shape) > 1:
             self.matrix_bytes = max(self.matrix_bytes, nest.shared_bytes)
         if not nest.varying:
