@@ -18,6 +18,7 @@ from tts_jax.studies.mistakes import StudyError, check_file, suggestion
 
 MAX_BYTES = 2**26
 
+_NOT_UTF8 = "it is not UTF-8, but UTF-16 or another encoding; save it as CSV in UTF-8"
 _WORDS = {"true": 1.0, "false": 0.0} | {
     sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")
 }
@@ -63,8 +64,6 @@ def read_delimited(path: Path, options: Options, square: bool) -> np.ndarray:
     check_file(path, MAX_BYTES, "save the matrix as .npy")
     # Numbers are ASCII, so a header may be in any code page.
     text = path.read_text("utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise StudyError("it is UTF-16, or not text; save it as CSV in UTF-8")
     lines = ["" if _COMMENT.match(line) else line for line in text.split("\n")]
     if declared := re.fullmatch(r'"?sep=(.)"?\1*', lines[0]):
         lines[0], options = (
@@ -80,7 +79,8 @@ def read_delimited(path: Path, options: Options, square: bool) -> np.ndarray:
             except _Misfit as misfit:
                 misfits.append(misfit.with_traceback(None))
     if not readings:
-        raise StudyError(str(max(misfits, key=lambda misfit: misfit.reached)))
+        cause = max(misfits, key=lambda misfit: misfit.reached)
+        raise StudyError(_NOT_UTF8 if "\ufffd" in text else str(cause))
     first, *others = [x for x in readings if square and len(set(x.numbers.shape)) == 1] or readings
     for other in others:
         if not np.array_equal(first.numbers, other.numbers):
@@ -243,8 +243,6 @@ def _grammar(delimiter: str, mark: str, given: Options) -> tuple[Any, Any]:
 def _fault(cell: str) -> str:
     if _MISSING.fullmatch(cell):
         return f"the value is missing ({repr(cell) if cell else 'an empty cell'}); fill it in"
-    if "\ufffd" in cell:
-        return "the text is not UTF-8; save it as CSV in UTF-8"
     if re.fullmatch(r"0\d+", cell):
         return f"{cell!r:.40} seems to follow a decimal comma or a thousands separator; set decimal"
     if re.fullmatch(r"[-+]?[\d.,' ]+", cell):

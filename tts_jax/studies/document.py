@@ -21,9 +21,7 @@ def read_document(path: Path) -> tuple[str, dict[str, Any]]:
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise StudyError("it is in UTF-16 or another encoding, or is not text; save it as UTF-8")
+        raise StudyError("it is in UTF-16 or another encoding; save it as UTF-8") from None
     try:
         tables = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -108,9 +108,8 @@ def _write(study: StudyFile, result: Result, output: Output) -> tables.Table:
     output.note(study=study.text, seeds=study.seeds)
     output.write(RESULT, result.save)
     summary = tables.summary(result, result.metrics)
-    names = [*result.metrics, *study.labels, *study.labels.values()]
     for name, table in {SUMMARY: summary, CURVES: tables.curves(result)}.items():
-        output.write(name, functools.partial(tables.save_csv, table, names=names))
+        output.write(name, functools.partial(tables.save_csv, table))
     for name, figure in figures(result):
         output.write(f"{FIGURES}/{name}", figure.savefig)
     _log.info("wrote %s, %s, %s and %s/ in %s", RESULT, SUMMARY, CURVES, FIGURES, output.folder)

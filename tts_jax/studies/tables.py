@@ -56,10 +56,9 @@ def curves(result: Result) -> Table:
     return Table(result.axes, ["metric", "step", *_BAND], rows())
 
 
-def save_csv(table: Table, path: Path, names: Iterable[Any]) -> None:
-    # Excel needs a byte-order mark to read the user's names, if they are not ASCII.
-    encoding = "utf-8" if all(str(name).isascii() for name in names) else "utf-8-sig"
-    with path.open("w", encoding=encoding, newline="") as file:
+def save_csv(table: Table, path: Path) -> None:
+    # Excel needs the byte-order mark to read labels that are not ASCII.
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
         write_csv(table, file)
 
 
