@@ -61,7 +61,9 @@ def test_a_study_writes_what_python_computes(run, command, output, monkeypatch):
 
     assert command("show", output).stdout == outcome.stdout
     assert f"{summary['slope'][1]:.3f}" in outcome.stdout
-    assert command("show", output, "--csv").stdout == (output / "summary.csv").read_text("utf-8-sig")
+    assert command("show", output, "--csv").stdout == (output / "summary.csv").read_text(
+        "utf-8-sig"
+    )
     refitted = command("show", output / "result.nc", "--csv", "--window", "1", "1e1").stdout
     slopes = expected.rate(window=(1, 10))["slope"]
     np.testing.assert_allclose(pd.read_csv(io.StringIO(refitted))["slope"], slopes)

@@ -265,3 +265,15 @@ def test_an_example_builds(build, path):
 def test_a_missing_extra_is_named(module, extra, table, run, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     assert f'pip install ".[{extra}]"' in run(TOP + table + LSA, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("A", "b"),
+    [("1,0\n0,1\n", "0\n1.5\n2\n"), ("2,5,0,5\n0,5,2,5\n", "1,0\n"), ("2,5\n", "1,5\n")],
+)
+def test_a_misread_table_fails_by_its_shape_with_the_likely_causes(run, folder, A, b):
+    (folder / "A.csv").write_text(A)
+    (folder / "b.csv").write_text(b)
+    problem = 'problem = { type = "GaussianLinear", A = "A.csv", b = "b.csv" }'
+    text = f'steps = 1\nseeds = 1\n{problem}\nalgorithm = {{ type = "LSA", step_size = 0.1 }}'
+    assert "header = true" in run(text, code=2).stderr

@@ -10,7 +10,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ _WORDS = {"true": 1.0, "false": 0.0} | {
 }
 _MISSING = re.compile(r"|[-+]?nan|<?n/?a>?|null|none|missing|[-–—?.]+|#n/?[av]|#.*[!?]", re.I)
 _UNSPLIT = re.compile(r",\S|, *-?\d|\t")
+_YEAR = re.compile(r"(19|20)\d\d").fullmatch
 _NUMERIC = re.compile(r"\W*\d")
 # What np.savetxt and MATLAB's users write. Excel's #N/A is no comment.
 _COMMENT = re.compile(r"\s*[#%](\s|$)")
@@ -38,6 +39,18 @@ class Options:
     header: bool | None
     index: bool | None
     columns: Sequence[str | int] | None
+
+
+class Expected(NamedTuple):
+    """What the argument says of the matrix, which its constructor goes on to check."""
+
+    form: Literal["square", "vector", "wide", None] = None  # the last has several columns
+    rows_checked: bool = False  # against another argument, so that a header cannot pass for data
+
+    def fits(self, numbers: np.ndarray) -> bool:
+        rows, columns = numbers.shape
+        forms = {"square": rows == columns, "vector": min(rows, columns) == 1 < rows * columns}
+        return (forms | {"wide": columns > 1}).get(self.form or "", False)
 
 
 class _Row(NamedTuple):
@@ -59,8 +72,8 @@ class _Misfit(Exception):
         self.reached = reached
 
 
-def read_delimited(path: Path, options: Options, square: bool) -> np.ndarray:
-    """Return a 2-D array. With `square`, readings that are not square cannot be meant."""
+def read_delimited(path: Path, options: Options, expected: Expected) -> np.ndarray:
+    """Return a 2-D array. If a reading has the expected form, the others cannot be meant."""
     check_file(path, MAX_BYTES, "save the matrix as .npy")
     # Numbers are ASCII, so a header may be in any code page.
     text = path.read_text("utf-8-sig", errors="replace")
@@ -75,13 +88,17 @@ def read_delimited(path: Path, options: Options, square: bool) -> np.ndarray:
     for delimiter, decimals in _dialects(lines, options):
         for decimal in decimals:
             try:
-                readings.append(_read(_rows(lines, delimiter), delimiter, decimal, options, square))
+                readings.append(
+                    _read(_rows(lines, delimiter), delimiter, decimal, options, expected)
+                )
             except _Misfit as misfit:
                 misfits.append(misfit.with_traceback(None))
     if not readings:
         cause = max(misfits, key=lambda misfit: misfit.reached)
         raise StudyError(_NOT_UTF8 if "\ufffd" in text else str(cause))
-    first, *others = [x for x in readings if square and len(set(x.numbers.shape)) == 1] or readings
+    # The lines 0,5 and 1,7 may be a vector after its index, rather than one with decimal commas.
+    indexed = expected.form == "vector" and any(_may_be_indexed(x.numbers) for x in readings)
+    first, *others = [x for x in readings if expected.fits(x.numbers) and not indexed] or readings
     for other in others:
         if not np.array_equal(first.numbers, other.numbers):
             ways = "".join(f"\n  {_describe(x.numbers)}: {x.options}" for x in (first, other))
@@ -126,7 +143,9 @@ def _rows(lines: list[str], delimiter: str) -> list[_Row]:
     return rows
 
 
-def _read(rows: list[_Row], delimiter: str, decimal: str, given: Options, square: bool) -> _Reading:
+def _read(
+    rows: list[_Row], delimiter: str, decimal: str, given: Options, expected: Expected
+) -> _Reading:
     header, rows = _split_header(rows, given)
     index = _has_index(header, rows) if given.index is None else given.index
     checked = header if given.header is None or given.columns is not None else None
@@ -149,15 +168,18 @@ def _read(rows: list[_Row], delimiter: str, decimal: str, given: Options, square
 
     doubt, options = None, f'delimiter = "{delimiter}", decimal = "{decimal}"'.replace("\t", r"\t")
     cells = (cell for row in rows for cell in row.cells)
-    if width == 1 and delimiter == ";" and not (header or given.decimal or given.delimiter):
+    one_column = header or given.decimal or given.delimiter or expected.fits(numbers)
+    if width == 1 and delimiter == ";" and not one_column:
         # Only the delimiter's absence speaks for one column, and a row cut short looks the same.
         for cell in [cell for cell in cells if "," in cell or " " in cell][:1]:
             doubt = (
                 f"{cell!r} may be one number, with a decimal comma or a thousands separator, or "
                 f"several, in rows of unequal length; for one column, set {options}"
             )
-    if not (square and len(rows) == len(chosen)):
-        doubt = doubt or _doubt(header, rows, index, numbers, given)
+    if not (expected.form == "square" and expected.fits(numbers)):
+        if header is None and given.header is None and not expected.rows_checked:
+            doubt = doubt or _header_doubt(rows, index, numbers, given)
+        doubt = doubt or _doubt(header, rows, index, given)
     return _Reading(options, numbers, doubt)
 
 
@@ -256,19 +278,28 @@ def _fault(cell: str) -> str:
     )
 
 
-def _doubt(
-    header: _Row | None, rows: list[_Row], index: bool, numbers: np.ndarray, given: Options
-) -> str | None:
-    """Ask about a row or a column that may or may not be data."""
-    line, first = rows[0].line, rows[0].cells[index:]
-    if header is None and given.header is None and len(rows) > 1:
-        # 1, 2, 3 begins too many matrices of whole numbers to be doubted in one.
-        unlike = len(first) > 2 and (numbers != numbers.round()).any()
-        if _counts(first, (0, 1) if unlike else (0,)) or (index and given.index is None):
-            return (
-                f"line {line}, {', '.join(rows[0].cells)!r:.40}, may be a header, such as pandas "
-                "writes; set header = true to skip it, or header = false to keep it"
-            )
+def _header_doubt(rows: list[_Row], index: bool, numbers: np.ndarray, given: Options) -> str | None:
+    """Ask about a first row of numbers that look like labels."""
+    if len(rows) == 1:
+        return None
+    first, second = (row.cells[index:] for row in rows[:2])
+    # 1, 2, 3 or 10, 20, 30 begins too many matrices of whole numbers to be doubted in one.
+    unlike = (
+        len(first) > 2 and all(map(str.isdecimal, first)) and (numbers != numbers.round()).any()
+    )
+    steps = set(np.diff(list(map(float, first)))) if unlike else set()
+    spaced = len(steps) == 1 and min(steps) > 0
+    years = len(first) > 1 and all(map(_YEAR, first)) and not any(map(_YEAR, second))
+    if spaced or years or _counts(first, (0,)) or (index and given.index is None):
+        return (
+            f"line {rows[0].line}, {', '.join(rows[0].cells)!r:.40}, may be a header; "
+            "set header = true to skip it, or header = false to keep it"
+        )
+    return None
+
+
+def _doubt(header: _Row | None, rows: list[_Row], index: bool, given: Options) -> str | None:
+    """Ask about a gap, a last row or a first column that may or may not be data."""
     gaps = np.diff([row.line for row in rows])
     if len(rows[0].cells) == 1 and len(set(gaps)) > 1:
         blank = rows[gaps.argmax()].line + 1
@@ -276,7 +307,9 @@ def _doubt(
     labels = [row.cells[0] for row in rows]
     if index and labels[-1].lower() in ("total", "sum"):
         return f"line {rows[-1].line} is a total; delete it"
-    unsettled = not index and given.index is None and given.columns is None and len(first) > 1
+    unsettled = (
+        not index and given.index is None and given.columns is None and len(rows[0].cells) > 1
+    )
     if (
         unsettled
         and len(rows) > (1 if header else 2)
@@ -287,6 +320,11 @@ def _doubt(
             "pandas writes; set index = true to skip it, or index = false to keep it"
         )
     return None
+
+
+def _may_be_indexed(numbers: np.ndarray) -> bool:
+    labels = [f"{x:.15g}" for x in numbers[:, 0]]
+    return min(numbers.shape) > 1 and _counts(labels, (0, 1) if len(labels) > 2 else (0,))
 
 
 def _is_name(cell: str) -> bool:

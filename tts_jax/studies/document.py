@@ -44,6 +44,7 @@ def _hint(text: str, message: str) -> str:
     line = text.split("\n")[int(found[1]) - 1].strip()
     bare = _TEXT_OR_COMMENT.sub("", line)
     hints = {
+        "\0": (line, "save it as UTF-8"),
         r"\\": (line, _BACKSLASHES),
         "\u00a0": (bare, "it has a no-break space; type an ordinary one"),
         "[“”‘’]": (bare, "use straight quotes"),

@@ -9,17 +9,21 @@ import scipy.sparse
 
 from tts_jax._arguments import flag, one_of
 from tts_jax.studies import archives
-from tts_jax.studies.delimited import Options, read_delimited
+from tts_jax.studies.delimited import Expected, Options, read_delimited
 from tts_jax.studies.mistakes import StudyError, check_file, suggestion
 
 MAX_BYTES = 8 * archives.MAX_ENTRIES
 _OPENERS = {".npy": archives.open_npy, ".npz": archives.open_npz, ".mat": archives.open_mat}
-SUFFIXES = (*_OPENERS, ".csv", ".tsv", ".txt", ".dat")
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
+SUFFIXES = (*_OPENERS, *TEXT_SUFFIXES)
 
 # What a file cannot say of itself, for the built-in problems' arguments.
 _SQUARE = {"A", "Q", "R", "noise_cov", "transitions"}
 _SPARSE = {"transitions", "rewards", "features", "next_features", "X"}
 _POLICIES = {"target", "behavior"}
+_VECTORS = {"b", "y", "probabilities", "initial", "ratios", "terminated"}
+# Their rows are counted against those of A, X, the MDP or the features.
+_ROWS_CHECKED = {*_VECTORS, *_POLICIES, "B", "rewards", "next_features"}
 
 
 class Purpose(NamedTuple):
@@ -60,7 +64,8 @@ def read_matrix(
     elif name is not None:
         raise StudyError("name is for .npz and .mat files; choose from a table by its columns")
     else:
-        value = read_delimited(file, options, purpose.is_among(_SQUARE) and shape is None)
+        expected = _expected(purpose, bool(transpose)) if shape is None else Expected()
+        value = read_delimited(file, options, expected)
 
     keep_sparse = purpose.is_among(_SPARSE) if sparse is None else flag("sparse", sparse)
     # MATLAB and spreadsheets have no vectors, and no integers.
@@ -79,6 +84,18 @@ def read_matrix(
     if flat and purpose.is_among(_POLICIES) and value.ndim == 1 and (value % 1 == 0).all():
         value = value.astype(int)
     return value if shape is None else value.reshape(tuple(shape))
+
+
+def _expected(purpose: Purpose, transposed: bool) -> Expected:
+    if purpose.is_among(_SQUARE):
+        return Expected("square")
+    if purpose.is_among(_VECTORS):
+        return Expected("vector", rows_checked=True)
+    if transposed:
+        return Expected()
+    of_states = purpose.is_among(["features"]) and "mdp" in purpose.siblings
+    rows_checked = of_states or purpose.is_among(_ROWS_CHECKED)
+    return Expected("wide" if purpose.is_among(_POLICIES) else None, rows_checked)
 
 
 def _options(delimiter: Any, decimal: Any, header: Any, index: Any, columns: Any) -> Options:

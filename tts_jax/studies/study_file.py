@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,15 @@ from tts_jax.engine.study import run
 from tts_jax.results.summary import short
 from tts_jax.studies import constructors, recipes
 from tts_jax.studies.document import as_path, read_document
-from tts_jax.studies.matrices import Purpose
+from tts_jax.studies.matrices import TEXT_SUFFIXES, Purpose
 from tts_jax.studies.mistakes import StudyError, blamed_on
 from tts_jax.studies.values import ABOVE_THE_TABLES, FORMS, MAX_VALUES, Reader, Slot, as_number
 
 _PARTS = ("problem", "algorithm", "axes", "output")
+_MISREAD = (
+    "\n  If a text file's shape is not what you meant: a header of numbers needs header = true, a "
+    "column of labels needs index = true, and decimal commas between commas need quotes"
+)
 _OPTIONS = {
     name: parameter
     for name, parameter in (constructors.parameters(run) or {}).items()
@@ -74,7 +79,10 @@ class StudyFile:
             try:
                 built[positions] = recipes.build(self.algorithm, point, tuner)
             except StudyError as error:
-                raise StudyError(f"{error}" + f"\n  at the setting {at}" * bool(at)) from error
+                message = f"{error}" + f"\n  at the setting {at}" * bool(at)
+                texts = any(file.suffix.lower() in TEXT_SUFFIXES for file in self.files)
+                misread = texts and bool(re.search(r"\b(shape|rows)\b", message))
+                raise StudyError(message + _MISREAD * misread) from error
             check_instance("algorithm", built[positions], Algorithm, '"LSA" or "TwoTimeScaleSGD"')
         return built
 
