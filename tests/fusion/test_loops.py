@@ -94,6 +94,24 @@ def test_an_update_waits_for_a_sum_that_reads_in_another_order():
     )
 
 
+def test_what_a_loop_never_changes_is_computed_before_it():
+    def loop(A, x, within):
+        def matrix():
+            return (A @ A.T)[::-1] % 3 + A.sum()
+
+        made = matrix()
+        step = matrix if within else lambda: made
+        return lax.fori_loop(0, 3, lambda _, c: (step() @ c[0] % 5, step()[0]), (x, x))
+
+    arrays = whole("steady", (40, 40), (40,))
+    check(lambda *x: loop(*x, True), *arrays)
+    inside, outside = (
+        Kernel(trace(lambda *x, at=at: loop(*x, at), *arrays), [True, True], longest_unrolled=8)
+        for at in (True, False)
+    )
+    assert inside.cost < 1.5 * outside.cost
+
+
 def test_draws_and_functions_of_any_length():
     def draws(x, key):
         key = jax.random.key(key.astype(int))
@@ -153,13 +171,13 @@ def test_a_matrix_that_outgrows_the_cache_is_left_to_xla(size, backend):
         A: np.ndarray
 
         def init_sample(self, key):
-            return 0.0
+            return jax.random.bernoulli(key) * 0.0
 
         def next_sample(self, key, x):
             return x
 
         def direction(self, theta, x):
-            return -self.A @ theta
+            return x - self.A @ theta
 
         def metrics(self, theta):
             return {"sum": theta.sum()}

@@ -19,7 +19,7 @@ from tts_jax.fusion.emitter import (
 )
 from tts_jax.fusion.formulas import Formula
 from tts_jax.fusion.memory import Memory, Operand, loaded, stored
-from tts_jax.fusion.schedule import flatten, stages
+from tts_jax.fusion.schedule import Schedule, flatten, stages
 from tts_jax.fusion.scope import Scope
 
 
@@ -65,14 +65,19 @@ def loop_rule(*primitives: str) -> Callable[[Any], Any]:
 
 
 def evaluate(
-    emit: Emitter, closed: ClosedJaxpr, arguments: Sequence[Operand], homes: Sequence[Operand] = ()
+    emit: Emitter,
+    closed: ClosedJaxpr | Schedule,
+    arguments: Sequence[Operand],
+    homes: Sequence[Operand] = (),
 ) -> list[Operand]:
     """Emit the instructions of a jaxpr and return its outputs.
 
     The caller may say in `homes` where it will put the first of them. A long one may go straight
     there.
     """
-    inputs, equations, outputs, constants = flatten(closed)
+    inputs, equations, outputs, constants = (
+        closed if isinstance(closed, Schedule) else flatten(closed)
+    )
     groups = stages(equations, emit.is_long)
     scope = Scope(emit, [e.invars for group in groups for e in group], outputs, homes)
     scope.bind(inputs, arguments)

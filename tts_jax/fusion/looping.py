@@ -28,6 +28,7 @@ class LoopingEmitter(Emitter):
         super().__init__(limit)
         self._longest_unrolled = longest_unrolled
         self._queue: list[Nest] = []
+        self._reserved: set[str] = set()
         self._read: set[str | None] = set()
         self._written: set[str | None] = set()
         self.matrix_bytes = 0  # of the largest shared array that each run multiplies by
@@ -35,9 +36,13 @@ class LoopingEmitter(Emitter):
     def is_long(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) > self._longest_unrolled
 
+    def reserve(self, kind: str) -> str:
+        self._reserved.add(pointer := super().reserve(kind))
+        return pointer
+
     def reworks_arguments(self) -> bool:
         """Tell whether nests both read and write some array that is not on the stack."""
-        return bool(self._read & self._written - {line.split()[0] for line in self.stack})
+        return bool(self._read & self._written - self._reserved)
 
     def submit(self, nest: Nest) -> None:
         """Queue a nest. One that all runs share is done once, before the others."""

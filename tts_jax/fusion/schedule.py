@@ -12,6 +12,18 @@ from jax.extend.core import ClosedJaxpr, Literal
 from tts_jax.fusion.in_place import CALLS, readers_first
 
 _REDUCTIONS = ("reduce_", "dot_general")
+_MAY_NOT_END = ("while", "cond", "scan")
+# On long arrays these cost nothing until they are stored.
+_VIEWS = (
+    "broadcast_in_dim",
+    "copy",
+    "reshape",
+    "rev",
+    "slice",
+    "squeeze",
+    "stop_gradient",
+    "transpose",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +73,12 @@ def flatten(closed: ClosedJaxpr) -> Schedule:
 
     inputs = list(map(Variable, closed.in_avals))
     outputs = inline(closed, inputs)
+    return _pruned(inputs, equations, outputs, constants)
+
+
+def _pruned(
+    inputs: list[Variable], equations: list[Any], outputs: list[Any], constants: dict[Variable, Any]
+) -> Schedule:
     live, needed = set(outputs), []
     for equation in reversed(equations):
         if equation.effects or live.intersection(equation.outvars):
@@ -68,6 +86,33 @@ def flatten(closed: ClosedJaxpr) -> Schedule:
             needed.append(equation)
     used = {variable: value for variable, value in constants.items() if variable in live}
     return Schedule(inputs, needed[::-1], outputs, used)
+
+
+def hoist(
+    body: ClosedJaxpr, fixed: int, is_long: Callable[[Any], bool]
+) -> tuple[Schedule, Schedule]:
+    """Split off what a loop computes from long arrays among its first inputs, which never change.
+
+    Return that part, and the rest, which takes that part's outputs before its own inputs.
+    """
+    inputs, equations, outputs, constants = flatten(body)
+    steady = {*inputs[:fixed], *constants}
+    tables = {x for x in steady if is_long(x.aval.shape)}
+    movable, staying = [], []
+    for equation in equations:
+        name, moves = equation.primitive.name, False
+        if steady.issuperset(equation.invars) and not equation.effects and name not in _MAY_NOT_END:
+            movable.append(equation)
+            steady.update(equation.outvars)
+            if tables.intersection(equation.invars):
+                tables.update(x for x in equation.outvars if is_long(x.aval.shape))
+                moves = name not in _VIEWS
+        staying += [] if moves else [equation]
+    rest = _pruned(inputs, staying, outputs, constants)
+    known = {*inputs, *constants, *(x for e in rest.equations for x in e.outvars)}
+    read = [*(x for e in rest.equations for x in e.invars), *outputs]
+    moved = [x for x in dict.fromkeys(read) if x not in known]
+    return _pruned(inputs[:fixed], movable, moved, constants), rest._replace(inputs=moved + inputs)
 
 
 def stages(equations: list[Any], is_long: Callable[[Any], bool]) -> list[list[Any]]:

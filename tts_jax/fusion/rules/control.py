@@ -25,6 +25,7 @@ from tts_jax.fusion.memory import (
     loaded,
     read_only,
 )
+from tts_jax.fusion.schedule import hoist
 
 Carry = list[Operand]
 
@@ -106,6 +107,13 @@ def _first_carry(
     return carry
 
 
+def _body(emit: Emitter, jaxpr: ClosedJaxpr, fixed: Carry) -> Callable[..., Carry]:
+    """Emit what every pass of a loop would compute alike. Return a function that emits the rest."""
+    before, rest = hoist(jaxpr, len(fixed), emit.is_long)
+    fixed = [*map(read_only, evaluate(emit, before, fixed)), *fixed]
+    return lambda carry, *rows: evaluate(emit, rest, [*fixed, *carry, *rows], carry)
+
+
 @rule("while", takes_memory=True)
 def _while(
     emit: Emitter,
@@ -123,9 +131,7 @@ def _while(
             raise UnsupportedError("a condition batched by vmap")
         return loaded(active).item()
 
-    def body(carry: Carry) -> Carry:
-        return evaluate(emit, body_jaxpr, [*fixed[cond_nconsts:], *carry], carry)
-
+    body = _body(emit, body_jaxpr, fixed[cond_nconsts:])
     parts = range(len(fixed), len(operands))
     return loop(emit, running, body, _first_carry(emit, body_jaxpr, operands, parts, cond_nconsts))
 
@@ -147,12 +153,11 @@ def _scan(
     inputs = [in_memory(emit, x) for x in operands[num_consts + num_carry :]]
     avals: list[Any] = jaxpr.out_avals[num_carry:]
     outputs = [Memory.allocate(emit, (length, *x.shape), element_type(x), True) for x in avals]
-    fixed = [read_only(x) for x in operands[:num_consts]]
+    step = _body(emit, jaxpr, [read_only(x) for x in operands[:num_consts]])
 
     def body(i: Value, carry: Carry) -> Carry:
         i = emit.op("sub", length - 1, i) if reverse else i
-        rows = [_row(x, i) for x in inputs]
-        results = evaluate(emit, jaxpr, [*fixed, *carry, *rows], carry)
+        results = step(carry, *(_row(x, i) for x in inputs))
         for output, result in zip(outputs, results[num_carry:], strict=True):
             assign([_row(output, i)], [result])
         return results[:num_carry]
