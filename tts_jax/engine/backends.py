@@ -34,7 +34,7 @@ from tts_jax.fusion import (
 
 # The most instructions in a kernel. The first limit compiles in a second or two, as XLA does, and
 # the others only pay over a long study. The last is for a step that fuses in no shorter way.
-QUICK_INSTRUCTIONS, LONG_INSTRUCTIONS = 20_000, 36_000
+QUICK_INSTRUCTIONS, LONG_INSTRUCTIONS = 22_000, 36_000
 LONG_STUDY_SAMPLES = 2e7
 # The same for the programs that are seldom called, other than the metrics of a long study.
 SELDOM_INSTRUCTIONS = 4_000

@@ -18,7 +18,7 @@ Read the files in this order:
     interpreter    the walk over that list, and the table of rules
     rules/         one file per family of primitives
     signature      the arrays that a kernel takes and returns
-    width          how many lanes it takes
+    width          how many lanes it takes, and at what cost
     kernel         the loop over lanes, and the call from NumPy
     native         LLVM text to machine code
 

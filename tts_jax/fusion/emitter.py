@@ -320,9 +320,9 @@ class Emitter:
         helpers = "\n".join(define(width) for define in named.values())
         return module.format(body=body, helpers=helpers, **fields).replace(WIDTH, str(width))
 
-    def vector_count(self) -> int:
-        """Return how many of the lines work on all lanes."""
-        return sum(WIDTH in line for line in self.lines)
+    def vector_count(self, element: str = "") -> int:
+        """Return how many of the lines work on all lanes, of any type or of one."""
+        return sum(f"<{WIDTH} x {element}" in line for line in self.lines)
 
     def bookmark(self) -> tuple[Any, ...]:
         totals = self.lane_by_lane_count, self.work.copy(), self.long_bytes.copy()

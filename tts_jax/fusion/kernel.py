@@ -17,7 +17,7 @@ from tts_jax.fusion.looping import LoopingEmitter
 from tts_jax.fusion.memory import Memory, Operand
 from tts_jax.fusion.rules.control import repeat
 from tts_jax.fusion.signature import Signature, lanes_last, lanes_second
-from tts_jax.fusion.width import choose_width
+from tts_jax.fusion.width import choose_width, tile_cost
 
 # A kernel that loops over long arrays still unrolls those of so many entries.
 LONGEST_UNROLLED = 8
@@ -85,8 +85,7 @@ class Kernel:
             raise TooLargeError(f"arrays of over {STACK_BYTES // 2**21} MB in all")
         self.size = len(emit.lines)
         self.matrix_bytes = emit.matrix_bytes if isinstance(emit, LoopingEmitter) else 0
-        # Of a tile, for comparing kernels. A long function spills, and is slow to decode.
-        self.cost = emit.work @ (1, self.width) * np.clip(self.size / 2000, 1, 3)
+        self.cost = tile_cost(emit, self.width)
         self._text = emit.text(_MODULE, self.width)
         self._function: Any = None
         self._compiling = threading.Lock()

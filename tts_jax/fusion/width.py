@@ -1,12 +1,12 @@
-"""How many lanes a kernel takes. The thresholds are measured, and bear on speed alone."""
+"""How many lanes a kernel takes, and what it costs. The thresholds are measured, and bear on speed alone."""
 
 from tts_jax.fusion import native
-from tts_jax.fusion.emitter import WIDTH, Emitter
+from tts_jax.fusion.emitter import Emitter
 
 MAX_WIDTH = 64
 LANE_COST = 80  # what a lane-by-lane call adds to a function's size, in instructions
 # With more instructions on doubles, the values of over 8 lanes would outgrow the first cache.
-CROWDED = 11_000
+CROWDED = 7_500
 # The long arrays of a tile must leave room in that cache for the rows that it reads, unless
 # fewer lanes would repeat much shared work.
 TILE_BYTES = 20 * 2**10
@@ -25,7 +25,7 @@ def choose_width(emit: Emitter, padded_bytes: int, seldom: bool) -> int:
     if 2 * vectors < len(emit.lines) and vectors < 8_000:
         registers = max(registers, 8 if 3 * vectors < len(emit.lines) else 4)
     width = (1 if seldom else registers) * native.doubles_per_register()
-    if sum(f"<{WIDTH} x double>" in line for line in emit.lines) > CROWDED:
+    if emit.vector_count("double") > CROWDED:
         width = min(width, 8)
     (shared, own), size = emit.work, emit.long_bytes[1]
     least = (
@@ -36,3 +36,14 @@ def choose_width(emit: Emitter, padded_bytes: int, seldom: bool) -> int:
     while width > 1 and width * max(padded_bytes, 4 * size) > MOST_BYTES:
         width //= 2
     return width
+
+
+def tile_cost(emit: Emitter, width: int) -> float:
+    """Estimate the time of a tile, in instructions, for comparing kernels.
+
+    A long function is up to three times slower than its count, as far as it works on doubles:
+    those are its state, which spills.
+    """
+    doubles = min(2 * emit.vector_count("double") / max(emit.vector_count(), 1), 1)
+    spills = min(max(len(emit.lines) / 2_000 - 1, 0), 2)
+    return float(emit.work @ (1, width)) * (1 + spills * doubles)
