@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import io
 import logging
 import os
@@ -179,7 +180,8 @@ def _logging() -> Iterator[None]:
     _log.propagate = False
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _log.warning("warning: %s", message)
+            once = functools.cache(lambda message: _log.warning("warning: %s", message))
+            warnings.showwarning = lambda message, *_, **__: once(str(message))
             yield
     finally:
         _log.removeHandler(handler)

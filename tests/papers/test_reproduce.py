@@ -100,6 +100,14 @@ def test_a_file_that_is_not_a_record_is_refused_and_kept(text, tmp_path):
     assert contents(tmp_path) == {"td.json": text.encode()}
 
 
+@pytest.mark.parametrize("name", ["td.png", "td.pdf", "claims.md"])
+def test_a_figure_or_table_of_the_users_is_refused_and_kept(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ValueError, match=f"{name} would be replaced"):
+        reproduce(["td"], tmp_path, False, pytest.fail)
+    assert contents(tmp_path) == {name: b"mine"}
+
+
 def test_the_style_neither_takes_from_the_users_nor_changes_it():
     with mpl.rc_context({"font.size": 30, "axes.facecolor": "k"}):
         with figures.styled() as figure:

@@ -115,6 +115,22 @@ def test_an_edited_output_is_kept_and_a_deleted_one_is_written_again(run, folder
     assert (folder / "summary.csv").read_text() == written
 
 
+def test_another_file_does_not_take_over_the_folder_but_a_renamed_one_does(run, command, output):
+    run(STUDY)
+    before, other = contents(output), output.parent / "other.toml"
+    other.write_text('keep = "summary"\n' + STUDY)
+    assert "another study file, study.toml" in command("run", other, "-o", output, code=3).stderr
+    assert contents(output) == before
+    other.write_text(STUDY)
+    command("run", other, "-o", output, "--check")
+
+
+def test_a_folder_that_cannot_be_written_is_found_by_the_check(run, folder, monkeypatch):
+    assert "is a file" in run(STUDY, "--check", "-o", folder / "study.toml/out", code=3).stderr
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # root may write anywhere
+    assert f"{folder} is read-only" in run(STUDY, "--check", code=1).stderr
+
+
 def test_a_second_job_is_turned_away(run, output):
     output.mkdir()
     with filelock.FileLock(output / ".tts-jax.lock"):

@@ -30,7 +30,7 @@ _log = logging.getLogger("tts_jax")
 def check_study(path: Path, folder: Path | None) -> Path:
     """Build every setting and take one step of it. Nothing is written. Return the output folder."""
     with _opened(path, folder) as (study, output):
-        output.check(study.seeds)
+        output.check(study)
         _try_a_step(study)
     return output.folder
 
@@ -39,7 +39,7 @@ def run_study(path: Path, folder: Path | None) -> tuple[Result, tables.Table]:
     """Run or resume a study, write its output, and return the result with its summary."""
     with _opened(path, folder) as (study, output):
         algorithms = study.algorithms(untuned)
-        with output.claimed(study.seeds):
+        with output.claimed(study):
             with _executor(study) as executor:
                 if study.tunes:
                     _try_a_step(study)
@@ -105,7 +105,7 @@ def _try_a_step(study: StudyFile) -> None:
 
 
 def _write(study: StudyFile, result: Result, output: Output) -> tables.Table:
-    output.note(study=study.text, seeds=study.seeds)
+    output.note(study_name=study.name, study=study.text, seeds=study.seeds)
     output.write(RESULT, result.save)
     summary = tables.summary(result, result.metrics)
     for name, table in {SUMMARY: summary, CURVES: tables.curves(result)}.items():

@@ -1,7 +1,7 @@
 """The folder that a study writes, which it shares with no other.
 
-The checkpoint tells whether a study is the one that began the folder. The manifest lists the
-files that were written, so that no other file, and none that has been edited, is replaced.
+The checkpoint tells whether a study's runs are those that began the folder. The manifest names the
+study file and lists the files that were written, so that no other, or edited, file is replaced.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 
 from tts_jax.studies.mistakes import BusyError, OccupiedError
-from tts_jax.studies.study_file import file_digest
+from tts_jax.studies.study_file import StudyFile, file_digest
 
 FORMAT_VERSION = 1
 RESULT, SUMMARY, CURVES, FIGURES = "result.nc", "summary.csv", "curves.csv", "figures"
@@ -33,10 +33,13 @@ class Output:
         """Whether any runs have been saved."""
         return self.checkpoint.is_file() and self.checkpoint.stat().st_size > 0
 
-    def check(self, seeds: int) -> None:
+    def check(self, study: StudyFile) -> None:
         """Read the manifest, and refuse a folder in which anything could be lost."""
-        if self.folder.exists() and not self.folder.is_dir():
-            raise self.refusal("is a file")
+        nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        if not nearest.is_dir():
+            raise OccupiedError(f"{nearest} is a file")
+        if not os.access(nearest, os.W_OK):
+            raise PermissionError(f"{nearest} is read-only; choose another folder with --output")
         if (path := self.folder / MANIFEST).exists():
             try:
                 saved = json.loads(path.read_bytes())
@@ -51,21 +54,27 @@ class Output:
             self._check_ours(name)
         if not self.started and any((self.folder / name).exists() for name in files):
             raise self.refusal(f"has results but no {CHECKPOINT}, which alone tells their study")
-        if (self.folder / RESULT).exists() and seeds < self.manifest.get("seeds", 0):
+        if not (self.folder / RESULT).exists():
+            return
+        if study.seeds < self.manifest.get("seeds", 0):
             raise self.refusal(f"has a result with more seeds, {self.manifest['seeds']:,}")
+        # The checkpoint would serve a study that differs only in its labels, or in what it keeps.
+        name = self.manifest.get("study_name", study.name)
+        if name != study.name and self.manifest["study"] != study.text:
+            raise self.refusal(f"has the results of another study file, {name}")
 
     @contextlib.contextmanager
-    def claimed(self, seeds: int) -> Iterator[None]:
+    def claimed(self, study: StudyFile) -> Iterator[None]:
         """Hold the folder against other jobs. The system frees the lock if this one is killed."""
         if not (self.folder / _LOCK).exists():
-            self.check(seeds)  # so that a refusal leaves no lock file
+            self.check(study)  # so that a refusal leaves no lock file
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.folder / _LOCK).acquire(timeout=0)
         except filelock.Timeout:
             raise BusyError(f"{self.folder} is in use by a job that is still running") from None
         with lock:
-            self.check(seeds)
+            self.check(study)
             try:
                 yield
             finally:

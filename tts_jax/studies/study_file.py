@@ -36,6 +36,7 @@ _OPTIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class StudyFile:
+    name: str
     text: str
     output: Path
     labels: dict[str, list[Any]]  # of each axis
@@ -138,7 +139,7 @@ def read_study(path: Path) -> StudyFile:
             f"axes.{name}: {_some(labels[name])}, for {', '.join(dict.fromkeys(places))}"
         )
     files = [*constants.files, *reader.files]
-    return StudyFile(text, output, labels, given, executor, algorithm, files, readings)
+    return StudyFile(path.name, text, output, labels, given, executor, algorithm, files, readings)
 
 
 def _axis(name: str, raw: Any, constants: Reader) -> options.Axis:

@@ -30,6 +30,7 @@ NAMES = {
     "td": "Lakshminarayanan and Szepesvári, Table 1: TD(0), GTD and GTD2 with averaging",
     "tuner": "Lakshminarayanan and Szepesvári, Figure 1: the tuner that halves its step size",
 }
+_FORMATS = "png", "pdf"
 
 
 def reproduce(
@@ -44,7 +45,7 @@ def reproduce(
     asked = [names] if isinstance(names, str) else names
     chosen = list(dict.fromkeys(one_of("name", name, NAMES) for name in asked)) or list(NAMES)
     folder, quick = Path(folder).expanduser(), flag("quick", quick)
-    table.read_rows(folder, NAMES)  # a file that is not ours is refused before any work
+    _check_ours(folder, [table.stem(name, quick) for name in chosen])
     folder.mkdir(parents=True, exist_ok=True)
     claims = []
     # Files are moved into place whole, so an interruption leaves the earlier ones.
@@ -65,6 +66,16 @@ def reproduce(
     return claims
 
 
+def _check_ours(folder: Path, stems: Sequence[str]) -> None:
+    """Refuse to replace a figure or a table that has no rows beside it, as it is the user's."""
+    fresh = [stem for stem in stems if not (folder / f"{stem}.json").exists()]
+    names = [f"{stem}.{suffix}" for stem in fresh for suffix in _FORMATS]
+    if not table.read_rows(folder, NAMES):
+        names += ["claims.md", "claims.csv"]
+    for path in filter(Path.exists, map(folder.joinpath, names)):
+        raise ValueError(f"{path} would be replaced; move it away, or choose another folder")
+
+
 def _run(name: str, quick: bool, folder: Path) -> list[Claim]:
     from tts_jax.studies.papers import figures  # Matplotlib is slow to import
 
@@ -75,7 +86,7 @@ def _run(name: str, quick: bool, folder: Path) -> list[Claim]:
         for category in tts.RateWarning, tts.ResultWarning:
             warnings.simplefilter("ignore", category)
         found = experiment.run(figure, quick)
-        for suffix in "png", "pdf":
+        for suffix in _FORMATS:
             figure.savefig(folder / f"{stem}.{suffix}")
     claims = [dataclasses.replace(claim, experiment=name, quick=quick) for claim in found]
     table.write_rows(folder / f"{stem}.json", claims)

@@ -90,7 +90,9 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
         lead("shared", "the same step sizes for both"),
         lead("tuned", f"each tuned on {math.prod(map(len, GRID.values()))} settings"),
         flat("The gap over log²k / k^(2/3) is a flat line", FLAT_FROM, SAMPLES),
-        flat("That is the gap's rate, so the line stays flat", SAMPLES, long_steps),
+        flat(
+            "That is the gap's rate, not only a bound, so the line stays flat", SAMPLES, long_steps
+        ),
     ]
 
 

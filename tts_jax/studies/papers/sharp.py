@@ -56,8 +56,8 @@ def run(figure: Figure, quick: bool) -> list[claims.Claim]:
             -2 / 3,
         ),
         claims.claim(
-            "Zeng et al., section 2",
-            "b = 2/3 is the optimal choice, here on the sharp problem",
+            "Zeng et al., section 2, which calls it optimal, and may mean for the bound alone",
+            "No b is faster than 2/3 on this one problem",
             "slope with b = 5/6",
             faster,
             least=-2 / 3 - claims.TOLERANCE,

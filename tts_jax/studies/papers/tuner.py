@@ -2,7 +2,7 @@
 
 The paper gives neither the law of the noise, α_max nor θ₀. Here they are those of
 `catalog.noisy_rotation`, 1 and (1, 0). As printed, one blow-up keeps the average growing, and the
-halving never stops. It works once a halving also starts θ and the average afresh.
+halving goes on until θ no longer moves. It works once a halving also restarts θ and the average.
 """
 
 import numpy as np
@@ -76,7 +76,7 @@ def _draw(figure: Figure, data: xr.Dataset, limits: xr.DataArray) -> None:
         (r"Step sizes at $\sigma_A = 10$", "step $t$", r"median $\alpha$"),
         ("Step sizes that settle", r"$\sigma_A$", rf"median $\alpha$ at step {STEPS:,}"),
         ("Error as printed", "step $t$", y),
-        ("Error with restarts", "step $t$", y),
+        ("Error with restarts, peaks cut off", "step $t$", y),
     )
     # A mean would show only the few runs that blew up the most.
     spread = data[["error", "step_size"]].quantile([0.5, 0.1, 0.9], "seed", method="nearest")
