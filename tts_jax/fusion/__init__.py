@@ -12,6 +12,7 @@ Read the files in this order:
     emitter        values, and the text of the function being written
     lanes          rows read and written at each lane's own address
     memory         arrays behind a pointer
+    operands       arrays in any form, and the moves between forms
     in_place       which updates need no copy
     schedule       a jaxpr as one list of equations
     scope          its variables, and the memory that they hold

@@ -18,7 +18,8 @@ from tts_jax.fusion.emitter import (
     each,
 )
 from tts_jax.fusion.formulas import Formula
-from tts_jax.fusion.memory import Memory, Operand, loaded, stored
+from tts_jax.fusion.memory import Memory
+from tts_jax.fusion.operands import Operand, loaded, stored
 from tts_jax.fusion.schedule import Schedule, flatten, stages
 from tts_jax.fusion.scope import Scope
 

@@ -14,7 +14,8 @@ from tts_jax.fusion import native
 from tts_jax.fusion.emitter import INDEX, WIDTH, Emitter, TooLargeError, Value, constant
 from tts_jax.fusion.interpreter import element_type
 from tts_jax.fusion.looping import LoopingEmitter
-from tts_jax.fusion.memory import Memory, Operand
+from tts_jax.fusion.memory import Memory
+from tts_jax.fusion.operands import Operand
 from tts_jax.fusion.rules.control import repeat
 from tts_jax.fusion.signature import Signature, lanes_last, lanes_second
 from tts_jax.fusion.width import choose_width, tile_cost
@@ -78,8 +79,8 @@ class Kernel:
         # Idle lanes repeat the last, and share what it updates in place, but for a nest: that
         # takes the lanes in turn, and would update it twice.
         self._pads = isinstance(emit, LoopingEmitter) and emit.reworks_arguments()
-        copied = self._by_run.difference(outputs, () if self._pads else signature.in_place.values())
-        padded = sum(avals[i].size * avals[i].dtype.itemsize for i in copied)
+        own = self._by_run.difference(outputs, () if self._pads else signature.in_place.values())
+        padded = sum(avals[i].size * avals[i].dtype.itemsize for i in own)
         self.width = width or choose_width(emit, padded, seldom)
         if emit.long_bytes @ (1, self.width) > STACK_BYTES // 2:
             raise TooLargeError(f"arrays of over {STACK_BYTES // 2**21} MB in all")

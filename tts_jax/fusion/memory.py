@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -20,8 +20,6 @@ from tts_jax.fusion.emitter import (
 )
 from tts_jax.fusion.formulas import Access, Formula, strides_of
 from tts_jax.fusion.lanes import load_rows, store_rows
-from tts_jax.fusion.looping import submit
-from tts_jax.fusion.nests import Output
 
 # An array of up to this many elements stays in registers, even if it is read at a computed index.
 SMALL = 16
@@ -83,13 +81,6 @@ class Memory:
         return cls(emit, pointer, shape, dtype, lanes, starts, writable=varying)
 
     @classmethod
-    def holding(cls, emit: Emitter, array: "Operand", varying: bool = False) -> Self:
-        """Copy an array to the stack."""
-        memory = cls.allocate(emit, array.shape, type_of(array), varying or is_varying(array))
-        assign([memory], [array])
-        return memory
-
-    @classmethod
     def viewed_by(cls, emit: Emitter, formula: Formula) -> Self | None:
         """Return the array that a formula just reads in order, if it does."""
         x, shape = formula.inputs[0], formula.shape
@@ -115,7 +106,7 @@ class Memory:
     def view(self, shape: tuple[int, ...], offset: int = 0) -> Self:
         return replace(self, shape=tuple(shape), first=self.first + offset)
 
-    def holds(self, other: "Operand") -> bool:
+    def holds(self, other: object) -> bool:
         """Tell whether an operand is this very array."""
         return isinstance(other, Memory) and replace(other, writable=self.writable) == self
 
@@ -137,7 +128,7 @@ class Memory:
 
     def write(self, corner: Value, steps: np.ndarray, values: Values) -> None:
         assert not self.invariant
-        assert self.varying or not (is_varying(values) or corner.varying)
+        assert self.varying or not any(x.varying for x in (corner, *values.flat))
         assert all(value.dtype == self.dtype for value in values.flat)
         corner = self._enter(corner, writing=True)
         new = dict(zip((self.first + steps).ravel().tolist(), values.flat, strict=True))
@@ -210,100 +201,3 @@ class Memory:
         if self.lanes is not None:
             corner = op("add", op("mul", corner, self.lanes), emit.lane_numbers())
         return f"{address}, ptr {emit.spill(corner)}"
-
-
-Operand = Values | Memory
-
-
-def type_of(operand: Operand | Formula) -> np.dtype:
-    if not isinstance(operand, np.ndarray):
-        return operand.dtype
-    return operand.flat[0].dtype if operand.size else INDEX
-
-
-def is_varying(operand: Operand | Formula) -> bool:
-    if not isinstance(operand, np.ndarray):
-        return operand.varying
-    return any(value.varying for value in operand.flat)
-
-
-def is_writable(operand: Operand) -> bool:
-    return isinstance(operand, Memory) and operand.writable
-
-
-def read_only(operand: Operand) -> Operand:
-    return replace(operand, writable=False) if isinstance(operand, Memory) else operand
-
-
-def loaded(operand: Operand) -> Values:
-    return operand.load() if isinstance(operand, Memory) else operand
-
-
-def in_memory(emit: Emitter, operand: Operand) -> Memory:
-    return operand if isinstance(operand, Memory) else Memory.holding(emit, operand)
-
-
-def as_formula(emit: Emitter, x: Operand | Formula) -> Formula:
-    if isinstance(x, Formula):
-        return x
-    if x.size == 1 or not isinstance(x, Memory) or x.lanes is not None:
-        values = loaded(x)
-        if len(set(values.flat)) == 1:
-            return Formula.of_scalar(values.flat[0], x.shape)
-        x = Memory.for_loops(emit, x.shape, type_of(x), is_varying(x))
-        x.store(values)
-    return Formula(x.shape, x.dtype, (x.access,))
-
-
-def reusable(emit: Emitter, x: Operand | Formula) -> Formula:
-    """Return a formula that is cheap to read many times."""
-    formula = as_formula(emit, x)
-    return as_formula(emit, stored(emit, [formula])[0]) if formula.term else formula
-
-
-def stored(
-    emit: Emitter, formulas: Sequence[Formula], homes: Sequence[Memory | None] = ()
-) -> list[Memory]:
-    """Compute formulas, each in its home unless one of them still needs what that holds."""
-    results: dict[int, Memory] = {}
-    homes = homes or [None] * len(formulas)
-    varying = [
-        f.varying or bool(home and home.varying) for f, home in zip(formulas, homes, strict=True)
-    ]
-    # What is shared is written first, so it is queued last, behind those that read the old.
-    for i in sorted(range(len(formulas)), key=lambda i: not varying[i]):
-        if i in results:
-            continue
-        waiting = [j for j in range(len(formulas)) if j not in results]
-        group = [
-            j for j in waiting if (formulas[j].shape, varying[j]) == (formulas[i].shape, varying[i])
-        ]
-        reads = [(j, x) for j in waiting for x in formulas[j].inputs]
-        for j in group:
-            home, formula = homes[j], formulas[j]
-            free = home and all(
-                k in group and x == home.access for k, x in reads if x.pointer == home.pointer
-            )
-            if not (home and free and home.varying == varying[j]):
-                home = Memory.for_loops(emit, formula.shape, formula.dtype, varying[j])
-            results[j] = home
-        submit(emit, [Output(results[j].access, formulas[j]) for j in group])
-    return [results[i] for i in range(len(formulas))]
-
-
-def assign(variables: list[Memory], results: Sequence[Operand], where: Value | None = None) -> None:
-    """Put each result in its variable, unless it is there already, in the lanes that `where` says.
-
-    All are read before any is written, since a result may lie in another's variable.
-    """
-    moves = [(x, y) for x, y in zip(variables, results, strict=True) if not x.holds(y)]
-    long = [(x, y) for x, y in moves if x.emit.is_long(x.shape)]
-    for variable, values in [(x, loaded(y)) for x, y in moves if not x.emit.is_long(x.shape)]:
-        if where is not None and variable.varying:
-            values = variable.emit.select(where, values, variable.load())
-        variable.store(values)
-    while long:  # twice, if some must wait in other memory
-        homes, emit = [x for x, _ in long], long[0][0].emit
-        with emit.only(where or constant(True, bool)):
-            copies = stored(emit, [as_formula(emit, y) for _, y in long], homes)
-        long = [(x, y) for x, y in zip(homes, copies, strict=True) if x is not y]

@@ -7,7 +7,8 @@ from typing import Any
 
 from tts_jax.fusion.emitter import Emitter
 from tts_jax.fusion.formulas import Formula
-from tts_jax.fusion.memory import Memory, Operand, stored
+from tts_jax.fusion.memory import Memory
+from tts_jax.fusion.operands import Operand, stored
 
 
 class Scope:

@@ -9,7 +9,8 @@ from jax.extend.core import ClosedJaxpr
 from tts_jax.fusion.emitter import Emitter, each
 from tts_jax.fusion.in_place import origin
 from tts_jax.fusion.interpreter import evaluate
-from tts_jax.fusion.memory import Memory, assign
+from tts_jax.fusion.memory import Memory
+from tts_jax.fusion.operands import assign
 
 
 class Signature:

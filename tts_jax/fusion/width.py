@@ -1,4 +1,4 @@
-"""How many lanes a kernel takes, and what it costs. The thresholds are measured, and bear on speed alone."""
+"""How many lanes a kernel takes, and at what cost. The thresholds are measured."""
 
 from tts_jax.fusion import native
 from tts_jax.fusion.emitter import Emitter

@@ -15,7 +15,8 @@ from tts_jax.fusion.emitter import BOOL, Emitter, UnsupportedError, Value, Value
 from tts_jax.fusion.formulas import Formula, combine
 from tts_jax.fusion.instructions import PRIMITIVES
 from tts_jax.fusion.interpreter import loop_rule, rule
-from tts_jax.fusion.memory import Memory, Operand, as_formula, loaded, reusable, type_of
+from tts_jax.fusion.memory import Memory
+from tts_jax.fusion.operands import Operand, as_formula, loaded, reusable, type_of
 
 # A formula of more nested terms is stored, as Python limits the depth of recursion.
 DEEPEST = 100

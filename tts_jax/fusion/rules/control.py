@@ -16,10 +16,11 @@ from jax.extend.core import ClosedJaxpr
 from tts_jax.fusion.emitter import INDEX, Emitter, UnsupportedError, Value, constant
 from tts_jax.fusion.in_place import origin
 from tts_jax.fusion.interpreter import element_type, evaluate, rule
-from tts_jax.fusion.memory import (
-    Memory,
+from tts_jax.fusion.memory import Memory
+from tts_jax.fusion.operands import (
     Operand,
     assign,
+    copied,
     in_memory,
     is_varying,
     loaded,
@@ -40,7 +41,7 @@ def loop(
         bookmark = emit.bookmark()
         test, again, done = (emit.new_name() for _ in range(3))
         variables = [
-            x if isinstance(x, Memory) and x.writable else Memory.holding(emit, x, flag)
+            x if isinstance(x, Memory) and x.writable else copied(emit, x, flag)
             for x, flag in zip(start, varying, strict=True)
         ]
         emit.jump(test)
@@ -103,7 +104,7 @@ def _first_carry(
         elif isinstance(x, Memory) and x.writable and pointers.count(x.pointer) == 1:
             carry.append(x)
         else:
-            carry.append(Memory.holding(emit, x, varying=True) if updated else read_only(x))
+            carry.append(copied(emit, x, varying=True) if updated else read_only(x))
     return carry
 
 

@@ -18,7 +18,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from tts_jax._series import log_parts, polynomial
 from tts_jax.fusion.emitter import Emitter, Value
 from tts_jax.fusion.interpreter import evaluate
-from tts_jax.fusion.memory import loaded
+from tts_jax.fusion.operands import loaded
 from tts_jax.fusion.rules.arithmetic import elementwise
 
 # ln 2 in two parts. The first is short enough that its product with any exponent is exact.

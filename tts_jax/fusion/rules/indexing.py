@@ -25,11 +25,11 @@ from tts_jax.fusion.emitter import (
 )
 from tts_jax.fusion.formulas import Formula
 from tts_jax.fusion.interpreter import rule
-from tts_jax.fusion.memory import (
-    SMALL,
-    Memory,
+from tts_jax.fusion.memory import SMALL, Memory
+from tts_jax.fusion.operands import (
     Operand,
     as_formula,
+    copied,
     in_memory,
     is_varying,
     is_writable,
@@ -130,7 +130,7 @@ def _writable(emit: Emitter, x: Operand, indices: Values, updates: Values) -> Op
     if _in_registers(emit, x, indices):
         return loaded(x).copy()
     varying = is_varying(indices) or is_varying(updates)
-    return x if is_writable(x) else Memory.holding(emit, x, varying)
+    return x if is_writable(x) else copied(emit, x, varying)
 
 
 def corners_of(

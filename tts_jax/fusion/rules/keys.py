@@ -13,7 +13,7 @@ import numpy as np
 from tts_jax.fusion.emitter import Emitter, UnsupportedError, Value, Values, constant, each
 from tts_jax.fusion.formulas import Formula, combine
 from tts_jax.fusion.interpreter import loop_rule, rule
-from tts_jax.fusion.memory import Memory, Operand, as_formula, assign, is_varying, reusable
+from tts_jax.fusion.operands import Operand, as_formula, assign, copied, is_varying, reusable
 from tts_jax.fusion.rules.arithmetic import elementwise, mapped
 
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -50,7 +50,7 @@ def _encrypt(emit: Emitter, keys: Values, counters: Values) -> Values:
         for n in range(2, 6):
             state = rounds(state, ROTATIONS[1 - n % 2], n)
     else:  # a loop, or LLVM would put the blocks one after another, to spare registers
-        slots = [Memory.holding(emit, x, varying=True) for x in state]
+        slots = [copied(emit, x, varying=True) for x in state]
         with emit.counting(2) as i:
             number = emit.op("mul", emit.op("add", emit.convert(i, np.uint32), 1), 2)
             state = rounds([x.load() for x in slots], ROTATIONS[1], number)

@@ -16,8 +16,9 @@ from tts_jax.fusion.emitter import Emitter, Value, constant
 from tts_jax.fusion.formulas import Formula, combine
 from tts_jax.fusion.interpreter import loop_rule
 from tts_jax.fusion.looping import submit
-from tts_jax.fusion.memory import (
-    Memory,
+from tts_jax.fusion.memory import Memory
+from tts_jax.fusion.nests import Output
+from tts_jax.fusion.operands import (
     Operand,
     as_formula,
     is_varying,
@@ -26,7 +27,6 @@ from tts_jax.fusion.memory import (
     stored,
     type_of,
 )
-from tts_jax.fusion.nests import Output
 from tts_jax.fusion.rules.arithmetic import mapped
 from tts_jax.fusion.rules.indexing import SCATTERS, Mode, Window, check_mode, corners_of, filler
 from tts_jax.fusion.rules.reductions import OPERATIONS, widened

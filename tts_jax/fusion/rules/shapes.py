@@ -8,7 +8,8 @@ import numpy as np
 
 from tts_jax.fusion.emitter import INDEX, Emitter, Values, constant, each
 from tts_jax.fusion.interpreter import rule
-from tts_jax.fusion.memory import Memory, Operand, loaded
+from tts_jax.fusion.memory import Memory
+from tts_jax.fusion.operands import Operand, loaded
 
 _ONE_LINERS: dict[str, Callable[..., Any]] = {
     "random_clone": lambda _, x: x,
