@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 from tts_jax.fusion.in_place import CALLS, readers_first
 
 _REDUCTIONS = ("reduce_", "dot_general")
+_LOOK_UPS = ("dynamic_slice", "gather")
 _MAY_NOT_END = ("while", "cond", "scan")
 # On long arrays these cost nothing until they are stored.
 _VIEWS = (
@@ -118,20 +119,33 @@ def hoist(
 def stages(equations: list[Any], is_long: Callable[[Any], bool]) -> list[list[Any]]:
     """Group equations so that none needs a sum over a long array from its own group.
 
-    Each group then takes one pass over the long arrays.
+    Each group then takes one pass over the long arrays. Look-ups that no pass needs are spread
+    over the groups, so that the passes hide their waits for memory.
     """
-    ready: dict[Variable, int] = {}
 
-    def stage(equation: Any) -> int:
-        return max((ready.get(x, 0) for x in equation.invars), default=0)
+    def on_long(atoms: Sequence[Variable]) -> bool:
+        return any(is_long(x.aval.shape) for x in atoms)
 
-    for equation in equations:
+    def sums(equation: Any) -> bool:
         reduces = equation.primitive.name.startswith(_REDUCTIONS)
-        reduces &= any(is_long(x.aval.shape) for x in equation.invars)
-        for x in equation.outvars:
-            ready[x] = stage(equation) + (reduces and not is_long(x.aval.shape))
+        return reduces and on_long(equation.invars) and not on_long(equation.outvars)
+
+    urgent: set[Variable] = set()
+    for equation in reversed(equations):
+        if sums(equation) or on_long(equation.outvars) or urgent.intersection(equation.outvars):
+            urgent.update(equation.invars, equation.outvars)
+    ready: dict[Variable, int] = {}
+    stage: dict[int, int] = {}
+    last = 0
+    for equation in sorted(equations, key=lambda e: urgent.isdisjoint(e.outvars)):
+        stage[id(equation)] = now = max((ready.get(x, 0) for x in equation.invars), default=0)
+        if urgent.intersection(equation.outvars):
+            last = max(last, now)
+        elif equation.primitive.name in _LOOK_UPS and on_long(equation.invars) and now < last:
+            stage[id(equation)] = now = now + 1
+        ready.update(dict.fromkeys(equation.outvars, now + sums(equation)))
     groups: list[list[Any]] = [[]]
-    for equation in readers_first(sorted(equations, key=stage)):
-        groups += [[] for _ in range(len(groups), stage(equation) + 1)]
+    for equation in readers_first(sorted(equations, key=lambda e: stage[id(e)])):
+        groups += [[] for _ in range(len(groups), stage[id(equation)] + 1)]
         groups[-1].append(equation)
     return groups
