@@ -82,7 +82,7 @@ def ours(row: Row, backend: str = "fused") -> tuple[float, float]:
     import tts_jax as tts
 
     algorithm = row.algorithm()
-    steps = row.steps // (1 if backend == "fused" else 10)
+    steps = row.steps if backend == "fused" else 10_000
     # The peers record nothing, and a short study would be mostly metrics.
     options = {"backend": backend, "record": None if backend == "fused" else [steps]}
 
