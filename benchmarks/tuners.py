@@ -11,15 +11,9 @@ import numpy as np
 
 import tts_jax as tts
 
-ROTATION = np.array([[1.0, -10], [10, 1]])
 NOISES = (0, 2, 5, 10, 20)
 STEPS = 5000
 SMALL = 1 / 16
-
-
-def rotation(noise: float, shift: float = 0) -> tts.GaussianLinear:
-    """The paper's problem, with θ* = (1, 1) + shift and E MᵀM = noise² I."""
-    return tts.GaussianLinear(ROTATION, ROTATION @ np.full(2, 1 + shift), noise / np.sqrt(2))
 
 
 def random_problem(generator: np.random.Generator, markov: bool) -> tts.FiniteLinear:
@@ -43,7 +37,7 @@ def regression(generator: np.random.Generator) -> tts.LeastSquares:
 def families(trials: int) -> dict[str, list]:
     """Return a problem for each trial."""
     generator = np.random.default_rng(2018)
-    paper = {f"σ_A = {noise}": [rotation(noise)] * trials for noise in NOISES}
+    paper = {f"σ_A = {noise}": [tts.catalog.noisy_rotation(noise)] * trials for noise in NOISES}
     shear = tts.GaussianLinear([[1, 10], [0, 1]], [1, 1], 0.01)
     few = range(max(trials // 10, 1))
     return paper | {
@@ -117,7 +111,10 @@ def main(trials: int) -> list[str]:
     }
     for name, options in variants.items():
         for start, shift in [(0, 0), (1, 0), (1, 1000)]:
-            problems, initial = [rotation(10, shift)] * trials, np.add([start, 0], shift)
+            problems, initial = (
+                [tts.catalog.noisy_rotation(10, shift)] * trials,
+                np.add([start, 0], shift),
+            )
             title = f"{name}, ({start}, 0)" + f", all shifted by {shift}" * bool(shift)
             report(title, problems, halving(problems, 1, initial=initial, **options))
 
