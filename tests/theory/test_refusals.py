@@ -138,7 +138,7 @@ def test_max_seconds_caps_the_cost():
     lsa = tts.LSA(random_finite(0, size=25), 1e-6)
     with pytest.raises(TheoryError, match=r"d = 25 .* within max_seconds=0.01"):
         theory.exact_mse(lsa, 10**9, max_seconds=0.01)
-    with pytest.raises(TheoryError, match="stability threshold within max_seconds"):
+    with pytest.raises(TheoryError, match="mean-square threshold within max_seconds"):
         theory.max_step_size(lsa, max_seconds=0.001)
 
 
