@@ -17,8 +17,8 @@ from tts_jax.fusion.instructions import COMPARISONS, LANE_BY_LANE, LIBDEVICE, TE
 WIDTH = "$WIDTH"
 # Past this many lane-by-lane instructions, more are called, as they are slow to compile in line.
 MAX_INLINE = 32
-# What a call of the C library takes, in instructions.
-LIBRARY_COST = 300
+# What a call of the C library takes, and a division of integers, in instructions.
+LIBRARY_COST, DIVISION_COST = 300, 10
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
 TYPES = {
@@ -134,7 +134,8 @@ class Emitter:
             f"define internal {result} {helper}({', '.join(map(str, inputs))}) #0 {{\n"
             f"%y = {template.format(*inputs, out=result)}\nret {result} %y\n}}"
         )
-        call = self.lane_by_lane(result, helper, lambda _: text, values, LIBRARY_COST)
+        cost = LIBRARY_COST if like.kind == "f" else DIVISION_COST
+        call = self.lane_by_lane(result, helper, lambda _: text, values, cost)
         return Value(self.compute(call), out, varying)
 
     def lane_by_lane(
