@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -38,14 +39,14 @@ def loaded(operand: Operand) -> Values:
     return operand.load() if isinstance(operand, Memory) else operand
 
 
-def copied(emit: Emitter, operand: Operand, varying: bool = False) -> Memory:
+def copied(emit: Emitter, operand: Operand | Formula, varying: bool = False) -> Memory:
     """Copy an array to the stack."""
     memory = Memory.allocate(emit, operand.shape, type_of(operand), varying or is_varying(operand))
     assign([memory], [operand])
     return memory
 
 
-def in_memory(emit: Emitter, operand: Operand) -> Memory:
+def in_memory(emit: Emitter, operand: Operand | Formula) -> Memory:
     return operand if isinstance(operand, Memory) else copied(emit, operand)
 
 
@@ -64,7 +65,12 @@ def as_formula(emit: Emitter, x: Operand | Formula) -> Formula:
 def reusable(emit: Emitter, x: Operand | Formula) -> Formula:
     """Return a formula that is cheap to read many times."""
     formula = as_formula(emit, x)
-    return as_formula(emit, stored(emit, [formula])[0]) if formula.term else formula
+    return snapshot(emit, formula) if formula.term else formula
+
+
+def snapshot(emit: Emitter, formula: Formula) -> Formula:
+    """Compute a formula now, and return a view of the result."""
+    return as_formula(emit, stored(emit, [formula])[0])
 
 
 def stored(
@@ -97,7 +103,7 @@ def stored(
     return [results[i] for i in range(len(formulas))]
 
 
-def assign(variables: list[Memory], results: Sequence[Operand], where: Value | None = None) -> None:
+def assign(variables: list[Memory], results: Sequence[Any], where: Value | None = None) -> None:
     """Put each result in its variable, unless it is there already, in the lanes that `where` says.
 
     All are read before any is written, since a result may lie in another's variable.

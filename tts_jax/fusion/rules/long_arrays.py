@@ -21,9 +21,11 @@ from tts_jax.fusion.nests import Output
 from tts_jax.fusion.operands import (
     Operand,
     as_formula,
+    in_memory,
     is_varying,
     loaded,
     reusable,
+    snapshot,
     stored,
     type_of,
 )
@@ -191,14 +193,10 @@ def _dot(emit: Emitter, x: Array, y: Array, *, dimension_numbers: Any, **types: 
 # Long windows, each at one computed position.
 
 
-def _in_memory(emit: Emitter, x: Array) -> Memory:
-    return x if isinstance(x, Memory) else stored(emit, [as_formula(emit, x)])[0]
-
-
 def _read(emit: Emitter, window: Window) -> Formula:
     """View a window of what never changes. A view of anything else could hold up its update."""
     view = window.view()
-    return view if view.inputs[0].invariant else as_formula(emit, stored(emit, [view])[0])
+    return view if view.inputs[0].invariant else snapshot(emit, view)
 
 
 @loop_rule("dynamic_slice")
@@ -206,7 +204,7 @@ def _dynamic_slice(emit: Emitter, x: Array, *starts: Operand, slice_sizes: Seque
     if not emit.is_long(slice_sizes):
         return NotImplemented
     corner = {axis: loaded(start).item() for axis, start in enumerate(starts)}
-    return _read(emit, Window(emit, _in_memory(emit, x), corner, slice_sizes))
+    return _read(emit, Window(emit, in_memory(emit, x), corner, slice_sizes))
 
 
 @loop_rule("gather")
@@ -224,7 +222,7 @@ def _gather(
         return NotImplemented
     check_mode(mode)
     offset_axes, collapsed, axes, batch_axes, batch_sources = dimension_numbers
-    table, slices = _in_memory(emit, x), []
+    table, slices = in_memory(emit, x), []
     for corner in corners_of(loaded(indices), axes, batch_axes, batch_sources):
         window = Window(emit, table, corner, slice_sizes)
         values = _read(emit, window)
@@ -250,7 +248,7 @@ def _updatable(emit: Emitter, x: Array, update: Array, indices: Any) -> tuple[Me
         home = Memory.for_loops(emit, x.shape, type_of(x), varying)
         return stored(emit, [as_formula(emit, x)], [home])[0], formula
     if any(part.pointer == x.pointer for part in formula.inputs):
-        formula = as_formula(emit, stored(emit, [formula])[0])
+        formula = snapshot(emit, formula)
     return x, formula
 
 
