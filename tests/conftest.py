@@ -1,9 +1,13 @@
+import os
+
 import jax
 import matplotlib as mpl
 import matplotlib.pyplot as plt
 import pytest
 
 mpl.use("agg")
+# Test processes share a GPU, so none may reserve most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture

@@ -14,13 +14,16 @@ import tempfile
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
 import tts_jax as tts
 from tts_jax.engine import backends
-from tts_jax.fusion import launcher, native
+from tts_jax.fusion import default_device, launcher, native
+from tts_jax.fusion.launcher import Queue
 from tts_jax.fusion.ptx import compile_ptx
 
 ARCHITECTURES = 80, 90
@@ -104,10 +107,16 @@ class Cuda:
         return SimpleNamespace(get_kernel={"kernel": _for_the_cpu(text)}.__getitem__)
 
 
+def on_the_cpu():
+    if default_device().platform == "cpu":
+        return contextlib.nullcontext()  # with no default device, studies use them all
+    return jax.default_device(jax.devices("cpu")[0])
+
+
 @contextlib.contextmanager
 def stand_in(architectures=ARCHITECTURES):
     """Make JAX's CPU devices pass for NVIDIA GPUs."""
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, on_the_cpu():
         patch.setitem(sys.modules, "cuda.core", cuda := Cuda(architectures))
         patch.setattr(launcher, "is_nvidia", lambda device: True)
         patch.setattr(launcher, "compile_ptx", lambda text, architecture: text)
@@ -115,11 +124,17 @@ def stand_in(architectures=ARCHITECTURES):
         yield cuda
 
 
+def any_gpu(architectures=ARCHITECTURES):
+    """Use JAX's default device if it is an NVIDIA GPU, or else the stand-in."""
+    real = launcher.is_nvidia(default_device())
+    return contextlib.nullcontext() if real else stand_in(architectures)
+
+
 def run_on_gpu(algorithm, **options):
     """Return `tts.run`'s result from the GPU kernels."""
-    with stand_in() as cuda:
+    with any_gpu(), mock.patch.object(Queue, "run", autospec=True, side_effect=Queue.run) as run:
         result = tts.run(algorithm, backend="fused", **options)
-    assert cuda.launches
+    assert run.called
     return result
 
 

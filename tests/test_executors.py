@@ -166,6 +166,7 @@ def test_threads_use_the_callers_own_classes(monkeypatch):
 DEVICES = """
 import jax, numpy as np, tts_jax as tts
 from tts_jax.engine import legs
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 3)
 used, advance = set(), legs.Runs.advance
 def watched(*arguments):

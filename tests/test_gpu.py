@@ -172,6 +172,7 @@ def test_a_carry_may_come_from_numpy_or_from_either_back_end(cuda):
 def test_each_device_is_tried_and_a_kernel_runs_where_it_was_bound():
     program = """
 import jax, numpy as np
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 from tests.test_gpu import *
 group, programs = plan(clock())

@@ -91,7 +91,8 @@ def fused(function, *arrays, varying=None, **options):
 def reference(function, *arrays):
     """JAX's answer, one call at a time, so that no batching rule stands in between."""
     compiled = jax.jit(function)
-    calls = [jax.tree.leaves(compiled(*inputs)) for inputs in zip(*arrays, strict=True)]
+    with jax.default_device(jax.devices("cpu")[0]):
+        calls = [jax.tree.leaves(compiled(*inputs)) for inputs in zip(*arrays, strict=True)]
     return [np.stack(outputs) for outputs in zip(*calls, strict=True)]
 
 

@@ -12,8 +12,8 @@ from tests.fusion.cases import CASES
 from tests.fusion.compare import assert_same, reference, trace
 from tests.fusion.test_in_place import COPIES, UPDATES, operands
 from tests.fusion.test_kernel import affine
-from tests.gpu import ARCHITECTURES, assemble, needs_ptxas, stand_in, threads
-from tts_jax.fusion import GpuKernel
+from tests.gpu import ARCHITECTURES, any_gpu, assemble, needs_ptxas, threads
+from tts_jax.fusion import GpuKernel, default_device, launcher
 from tts_jax.fusion.instructions import LIBDEVICE
 from tts_jax.fusion.ptx import compile_ptx
 
@@ -29,10 +29,10 @@ OWN_CODE = ["switch", "while", "nested-loops", "scan", "continuous_draws"]
 OWN_CODE += ["reads-bool-i1", "pow-float32", "arithmetic-float64"]
 
 
-@pytest.mark.parametrize("name", OWN_CODE)
+@pytest.mark.parametrize("name", CASES if launcher.is_nvidia(default_device()) else OWN_CODE)
 def test_a_thread_agrees_with_jax(name):
     function, arrays, ulps = CASES[name]()
-    with stand_in([]):
+    with any_gpu([]):
         actual = threads(kernel_of(function, *arrays), *arrays)
     assert_same(actual, reference(function, *arrays), ulps)
 
@@ -41,7 +41,7 @@ def test_a_thread_agrees_with_jax(name):
 def test_updates_in_a_thread_agree_with_jax(name):
     function, arrays = (UPDATES | COPIES)[name], operands(name)
     expected = reference(function, *arrays)
-    with stand_in([]):
+    with any_gpu([]):
         assert_same(threads(kernel_of(function, *arrays, donated=[0]), *arrays), expected)
 
 
@@ -50,7 +50,7 @@ def test_a_thread_takes_the_branch_for_cuda():
         return lax.platform_dependent(x, cpu=jnp.sort, cuda=jnp.flip)
 
     x = np.arange(6.0).reshape(2, 3)
-    with stand_in([]):
+    with any_gpu([]):
         assert_same(threads(kernel_of(function, x), x), [x[:, ::-1]])
 
 
@@ -60,7 +60,7 @@ def test_any_number_of_rows_and_lanes_from_any_kind_of_array():
     for rows, lanes, shared, kind in [(1, 1, 0, np), (3, 43, 0, jnp), (2, 64, 1, np)]:
         matrices = rng.normal(size=(rows, 1, 3, 3))
         x = rng.normal(size=(1 if shared else rows, 2 * lanes, 3))[:, ::-2]
-        with stand_in([]):
+        with any_gpu([]):
             call = kernel.bind((rows, lanes), matrices)
             y, positive = call(call(kind.asarray(x))[0])
             with pytest.raises(ValueError, match="the kernel takes float64"):
@@ -73,7 +73,7 @@ def test_any_number_of_rows_and_lanes_from_any_kind_of_array():
 
 def test_outputs_that_are_alike_get_memory_of_their_own():
     x = np.arange(5.0)
-    with stand_in([]):
+    with any_gpu([]):
         assert_same(threads(kernel_of(lambda x: (x, -x, x), x), x), [x, -x, x])
 
 
@@ -81,7 +81,7 @@ def test_a_table_stays_where_it_is_and_what_was_read_of_it_does_not_change():
     x, i, n = operands("table", shape=(20_000, 5), lanes=3)
     once = reference(UPDATES["rows"], x, i, n)[0]
     twice = reference(UPDATES["rows"], once, i, n)[0]
-    with stand_in([]):
+    with any_gpu([]):
         call = kernel_of(UPDATES["rows"], x, i, n, limit=5000, donated=[0]).bind((2, 3))
         (table,) = call(x[None], i[None], n[None])
         saved = np.asarray(table)  # as for a checkpoint
