@@ -1,6 +1,7 @@
 """What the scan back end does to keep XLA fast: its own draws, and tables updated in place."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -8,7 +9,7 @@ from jax.extend.core import jaxpr_as_fun
 
 import tts_jax as tts
 from tts_jax._precision import float64_scope
-from tts_jax.engine import groups, programs, scan, threefry
+from tts_jax.engine import groups, products, programs, scan, threefry
 from tts_jax.engine.jaxprs import equations
 from tts_jax.engine.tracing import stage
 
@@ -37,6 +38,17 @@ def test_rewritten_draws_are_those_of_jax():
         np.testing.assert_array_equal(ours, theirs, strict=True)
     names = {equation.primitive.name for equation in equations(jaxpr)}
     assert not names & {"random_fold_in", "random_split", "random_bits"}
+
+
+@pytest.mark.parametrize("length", [128, 135, 1001])
+def test_a_folded_product_has_every_term_once(length):
+    x, y = np.random.default_rng(0).integers(-9, 10, (2, length)).astype(float)
+    with float64_scope():
+        jaxpr = products.folded(
+            stage(lambda x, y: lax.cond(x[0] < 10, jnp.dot, jnp.vdot, x, y), x, y).jaxpr
+        )
+        assert jaxpr_as_fun(jaxpr)(x, y) == [x @ y]
+    assert "dot_general" not in {equation.primitive.name for equation in equations(jaxpr)}
 
 
 def test_other_kinds_of_key_are_left_alone():

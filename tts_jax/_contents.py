@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from tts_jax._precision import private_copy
+
 # An array of up to this many entries is its own digest.
 SHORT = 256
 WIDEST = {"f": np.float64, "i": np.int64}
@@ -24,6 +26,14 @@ def freeze(array: np.ndarray) -> np.ndarray:
         part.setflags(write=False)
         part = part.base
     return array
+
+
+def frozen_copy(array: Any) -> np.ndarray:
+    """Return a read-only `private_copy`, which need not be read again for its digest."""
+    copy = freeze(private_copy(array))
+    if id(array) in _digests and is_frozen(array) and array.dtype == copy.dtype:
+        _remember(copy, _digests[id(array)])
+    return copy
 
 
 def is_frozen(array: Any) -> bool:
@@ -42,6 +52,10 @@ def digest(array: Any) -> bytes:
         return values.tobytes()
     found = hashlib.sha256(values.data).digest()
     if is_frozen(array):
-        weakref.finalize(array, _digests.pop, id(array), None)
-        _digests[id(array)] = found
+        _remember(array, found)
     return found
+
+
+def _remember(array: Any, found: bytes) -> None:
+    weakref.finalize(array, _digests.pop, id(array), None)
+    _digests[id(array)] = found

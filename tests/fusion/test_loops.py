@@ -9,7 +9,7 @@ from scipy import special
 
 import tts_jax as tts
 from tests.fusion.compare import assert_same, fused, reference, rng_for, trace
-from tts_jax.fusion import Kernel, TooLargeError, fastest_kernel, native
+from tts_jax.fusion import Kernel, TooLargeError, fastest_kernel, native, stages
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -110,6 +110,33 @@ def test_what_a_loop_never_changes_is_computed_before_it():
         for at in (True, False)
     )
     assert inside.cost < 1.5 * outside.cost
+
+
+def walk(table, links, x, start):
+    """Follow links through a table, whose rows move x. One index is drawn a pass ahead."""
+
+    def step(k, carry):
+        x, at, total = carry
+        drawn = (3 * k + start.astype(int)) % 11 - 2  # at times outside the table
+        for row in table[drawn], table.at[jnp.stack([at, -at])].get(mode="clip").sum(0):
+            x = (x + (row @ x) % 3 * row) % 5
+        return x, links[links[at, 0].astype(int), 1].astype(int), total + drawn
+
+    counts = 0, 4, abs(x[0]).astype(int)
+    return [lax.fori_loop(0, n, step, (x, 1, 0)) for n in counts]
+
+
+def test_prefetching_changes_no_result(monkeypatch):
+    arrays = whole("walk", (7, 37), (7, 2), (37,), ())
+
+    def prefetches():
+        kernel = Kernel(trace(walk, *arrays), [False, False, True, True], longest_unrolled=4)
+        return kernel._text.count("llvm.prefetch"), kernel._text.count("@prefetch_rows")
+
+    assert prefetches() == (0, 0)
+    monkeypatch.setattr(stages, "DISTANT_BYTES", 0)
+    assert all(prefetches())
+    check(walk, *arrays)
 
 
 def test_draws_and_functions_of_any_length():

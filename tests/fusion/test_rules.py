@@ -33,7 +33,7 @@ def test_every_rule_has_a_case():
         for name in ("empty", "unstack", "log2", "one_minus_square", "polynomial")
         if jax.__version_info__ < (0, 11)
     }
-    assert RULES.keys() - used <= absent
+    assert RULES.keys() - used - {"prefetch"} <= absent  # which the compiler inserts
     assert LOOP_RULES.keys() <= RULES.keys()
 
 

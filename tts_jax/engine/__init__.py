@@ -14,6 +14,7 @@ single      a step with those values in float32
 backends    a jaxpr as a function of many runs: fused or scan
 scan        the scan back end
 threefry    `jax.random`'s primitives, in a form that XLA vectorises on a CPU
+products    inner products, likewise
 unrolling   several steps in each pass of scan's loop, for accelerators
 runs        the compiled programs, called for some settings and seeds
 trial       a short run that holds a GPU kernel against scan

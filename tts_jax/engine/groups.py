@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from tts_jax._arguments import is_traced
-from tts_jax._contents import SHORT, digest, freeze, is_frozen
-from tts_jax._precision import is_key, private_copy
+from tts_jax._contents import SHORT, digest, frozen_copy, is_frozen
+from tts_jax._precision import is_key
 from tts_jax.algorithms.base import Algorithm
 
 
@@ -75,7 +75,7 @@ def flatten(algorithm: Algorithm, previous: Setting | None) -> Setting:
             if _identical(leaf, earlier.get(i)):
                 leaves[i] = earlier[i]
                 continue
-            leaves[i] = leaf if is_key(leaf) else freeze(private_copy(leaf))
+            leaves[i] = leaf if is_key(leaf) else frozen_copy(leaf)
         if eqx.is_inexact_array_like(leaf) and np.isnan(leaves[i]).any():
             path = jax.tree_util.keystr(jax.tree.leaves_with_path(algorithm)[i][0])
             raise ValueError(f"algorithm{path} holds NaN; it must hold numbers")

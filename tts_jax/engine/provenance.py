@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import importlib.metadata
 import platform
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tts_jax._contents import digest
 from tts_jax.engine.blocks import Job
 from tts_jax.engine.groups import Group
 from tts_jax.random import STREAM_VERSION
@@ -51,7 +51,10 @@ def _describe_group(group: Group) -> Any:
     """Return the algorithm's fields, nested. One that varies is listed under "by_setting"."""
     leaves = list(group.first.leaves)
     for slot, array in zip(group.slots, group.arrays, strict=True):
-        leaves[slot] = array[0] if len(array) == 1 else {"by_setting": array}
+        if len(array) > 1:
+            leaves[slot] = {"by_setting": array}
+        elif not isinstance(leaves[slot], np.ndarray):  # whose digest may be known
+            leaves[slot] = array[0]
     return _describe(jax.tree.unflatten(group.first.treedef, leaves))
 
 
@@ -67,7 +70,7 @@ def _describe(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         if value.size <= MAX_ENTRIES:
             return value.tolist()
-        return {"shape": list(value.shape), "sha256": hashlib.sha256(value.tobytes()).hexdigest()}
+        return {"shape": list(value.shape), "sha256": digest(value).hex()}
     if value is None or isinstance(value, int | float | str):
         return value
     return getattr(value, "__qualname__", None) or repr(value)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from tts_jax.engine.jaxprs import largest_factorisation
+from tts_jax.engine.products import folded
 from tts_jax.engine.threefry import vectorised
 from tts_jax.engine.tracing import Program, stage
 from tts_jax.engine.unrolling import unrolled
@@ -33,7 +34,7 @@ class Vmapped:
         jaxpr = unrolled(program.jaxpr) if unroll else program.jaxpr
 
         def batched(grid: tuple[int, int], on_cpu: bool, *arrays: Any) -> Any:
-            function = jaxpr_as_fun(jaxpr)
+            function = jaxpr_as_fun(folded(jaxpr) if on_cpu else jaxpr)
             arrays = tuple(x.as_jax() if isinstance(x, LanesLast) else x for x in arrays)
             room = max(LAPACK_BATCH_WORK // work, 1) if work and on_cpu else math.prod(grid)
             # Unbatched inputs let runs share work, and keep the time loop's bounds scalar.

@@ -15,6 +15,8 @@ Read the files in this order:
     operands       arrays in any form, and the moves between forms
     in_place       which updates need no copy
     schedule       a jaxpr as one list of equations
+    stages         their order
+    motion         those that a loop computes early
     scope          its variables, and the memory that they hold
     interpreter    the walk over that list, and the table of rules
     rules/         one file per family of primitives

@@ -33,6 +33,9 @@ LANE_BY_LANE = {*_LIBRARY, "atan2", "pow", "quotient", "remainder"}
 # A GPU has no C library. These are the names of the same functions of floats in CUDA's libdevice.
 LIBDEVICE = {name: name for name in (*_LIBRARY, "atan2", "pow")} | {"remainder": "fmod"}
 
+# Start to load an address into the caches, without waiting for it. No address can fault.
+PREFETCH = "call void @llvm.prefetch({}, i32 0, i32 3, i32 1)"
+
 COMPARISONS = {
     "eq": {"f": _binary("fcmp oeq"), "iub": _binary("icmp eq")},
     "ne": {"f": _binary("fcmp une"), "iub": _binary("icmp ne")},

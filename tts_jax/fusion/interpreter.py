@@ -20,8 +20,9 @@ from tts_jax.fusion.emitter import (
 from tts_jax.fusion.formulas import Formula
 from tts_jax.fusion.memory import Memory
 from tts_jax.fusion.operands import Operand, loaded, stored
-from tts_jax.fusion.schedule import Schedule, flatten, stages
+from tts_jax.fusion.schedule import Schedule, flatten
 from tts_jax.fusion.scope import Scope
+from tts_jax.fusion.stages import stages
 
 
 class Rule(NamedTuple):
@@ -111,7 +112,7 @@ def _apply(emit: Emitter, equation: JaxprEqn, scope: Scope) -> list[Operand | Fo
         raise UnsupportedError(f"`{name}`")
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
     dtypes = [element_type(aval) for aval in outputs]
-    if not equation.effects and all(0 in aval.shape for aval in outputs):
+    if outputs and not equation.effects and all(0 in aval.shape for aval in outputs):
         return [np.empty(aval.shape, object) for aval in outputs]
 
     parameters = {key: value for key, value in equation.params.items() if key not in HINTS}

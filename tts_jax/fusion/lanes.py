@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tts_jax.fusion import native
+from tts_jax.fusion.instructions import PREFETCH
 
 
 class _Vector(NamedTuple):
@@ -52,6 +53,14 @@ def store_rows(name: str, element: str, length: int, width: int) -> str:
             body.lines.append(f"store {body.typed(row)}, ptr {address}, align 1")
     columns = ", ".join(map(body.typed, whole))
     return body.define(f"void {name}(ptr %base, ptr %offsets, {columns})", "ret void")
+
+
+def prefetch_rows(name: str, element: str, length: int, width: int) -> str:
+    """Define `name(base, offsets)`, which prefetches the start of each lane's row."""
+    body = _Body(element)
+    for address in body.addresses(range(width)):
+        body.lines.append(PREFETCH.format(f"ptr {address}"))
+    return body.define(f"void {name}(ptr %base, ptr %offsets)", "ret void")
 
 
 def _groups(element: str, width: int) -> list[range]:

@@ -18,9 +18,12 @@ from tts_jax.fusion.emitter import (
     llvm_type,
     stored_type,
 )
-from tts_jax.fusion.formulas import Access
+from tts_jax.fusion.formulas import Access, Formula
 from tts_jax.fusion.nests import Nest, Output
 from tts_jax.fusion.vectors import NestWriter
+
+# A longer row would push the state out of the first cache, and the processor streams it anyway.
+PREFETCHED_BYTES = 12 * 2**10
 
 
 class LoopingEmitter(Emitter):
@@ -28,6 +31,8 @@ class LoopingEmitter(Emitter):
         super().__init__(limit)
         self._longest_unrolled = longest_unrolled
         self._queue: list[Nest] = []
+        self._rows: list[Formula] = []
+        self._coming: set[str] = set()
         self._reserved: set[str] = set()
         self._read: set[str | None] = set()
         self._written: set[str | None] = set()
@@ -64,14 +69,27 @@ class LoopingEmitter(Emitter):
                 break
         self._queue.append(nest)
 
+    def prefetch_row(self, view: Formula) -> None:
+        """Prefetch each run's row of a table during the next pass, if that is as long as a row."""
+        row = view.reshaped((view.size,))
+        fits = view.size * view.dtype.itemsize <= PREFETCHED_BYTES
+        if fits and row and row.varying and row.inputs[0].strides == (1,):
+            self._rows.append(row)
+
+    def note_prefetch(self, pointer: str) -> None:
+        """Let the next pass run before scalar code reads this memory."""
+        self._coming.add(pointer)
+
     def touch(self, pointer: str | None, writing: bool) -> None:
-        for nest in self._queue:
-            if any(x.pointer == pointer for x in nest.writes + nest.reads * writing):
-                self.flush()
-                return
+        queued = (x for nest in self._queue for x in nest.writes + nest.reads * writing)
+        if pointer in self._coming or any(x.pointer == pointer for x in queued):
+            self.flush()
 
     def flush(self) -> None:
         nests, self._queue = self._queue, []
+        rows, self._rows, self._coming = self._rows, [], set()
+        for shape, nest in {nest.shape: nest for nest in nests if nest.varying}.items():
+            nest.prefetched = [row.inputs[0] for row in rows if row.shape == shape]
         active, self.active = self.active, None
         for nest in nests:
             if not nest.varying:
@@ -82,7 +100,9 @@ class LoopingEmitter(Emitter):
         self.active = active
 
     def _for_each_run(self, nests: list[Nest], active: Value | None) -> None:
-        needed = [x.start for nest in nests for x in nest.reads + nest.writes] + [active]
+        needed = [
+            x.start for nest in nests for x in (*nest.reads, *nest.writes, *nest.prefetched)
+        ] + [active]
         spills = {
             x: self.spill(self.convert(x, stored_type(x.dtype)))
             for x in dict.fromkeys(needed)
@@ -131,6 +151,7 @@ class LoopingEmitter(Emitter):
     def rewind(self, bookmark: tuple[Any, ...]) -> None:
         super().rewind(bookmark)
         self._queue.clear()
+        self._rows.clear()
 
 
 def submit(emit: Emitter, outputs: Sequence[Output], reduced: Sequence[int] = ()) -> None:

@@ -19,12 +19,13 @@ from tts_jax.fusion.emitter import (
     stored_type,
 )
 from tts_jax.fusion.formulas import Access, Formula, strides_of
-from tts_jax.fusion.lanes import load_rows, store_rows
+from tts_jax.fusion.instructions import PREFETCH
+from tts_jax.fusion.lanes import load_rows, prefetch_rows, store_rows
+from tts_jax.fusion.native import CACHE_LINE
 
 # An array of up to this many elements stays in registers, even if it is read at a computed index.
 SMALL = 16
 LONGEST_ROW = 8
-CACHE_LINE = 64
 # What it takes to move an element of a row, in instructions. The address takes as much.
 MOVE_COST = 3
 _ZERO = constant(0, INDEX)
@@ -137,6 +138,13 @@ class Memory:
         for row in self._rows(corner, list(new)):
             self._write_row(corner, row, [self.emit.convert(new[i], self._stored) for i in row])
         self.emit.contents[self.pointer] = {(corner, i): value for i, value in new.items()}
+
+    def prefetch(self, corner: Value) -> None:
+        address = self._address(corner := self._enter(corner, writing=False), self.first)
+        apart = corner.varying
+        self.emit.write(
+            self._call(prefetch_rows, "void", 0, address) if apart else PREFETCH.format(address)
+        )
 
     @property
     def _stored(self) -> np.dtype:

@@ -7,6 +7,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+CACHE_LINE = 64
+
 _libraries = itertools.count()
 
 

@@ -35,6 +35,7 @@ class Nest:
     shape: tuple[int, ...]
     reduced: tuple[bool, ...]
     outputs: list[Output]
+    prefetched: Sequence[Access] = ()  # rows that a later nest will read
 
     @classmethod
     def planned(cls, outputs: Sequence[Output], reduced: Sequence[int] = ()) -> "Nest":

@@ -23,6 +23,8 @@ from tts_jax.fusion.emitter import (
     stored_type,
 )
 from tts_jax.fusion.formulas import Access
+from tts_jax.fusion.instructions import PREFETCH
+from tts_jax.fusion.native import CACHE_LINE
 from tts_jax.fusion.nests import Nest, Output
 
 # The registers that one pass of a loop works on. It takes several to hide latency.
@@ -110,6 +112,9 @@ class NestWriter:
 
     def _body(self, pieces: list[Piece], totals: dict[Piece, list[str]]) -> None:
         emit = self._emit
+        for x in self._nest.prefetched:
+            for offset in range(0, sum(p.length for p in pieces), CACHE_LINE // x.dtype.itemsize):
+                emit.write(PREFETCH.format(self._address(x, offset)))
         for piece, (whole, pointers) in zip(pieces, totals.items(), strict=False):
             known: dict[Any, Value] = {}
             width = whole.width if self._sums else piece.width

@@ -7,6 +7,7 @@ from tts_jax.fusion.rules import (
     indexing,
     keys,
     long_arrays,
+    prefetch,
     reductions,
     shapes,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "indexing",
     "keys",
     "long_arrays",
+    "prefetch",
     "reductions",
     "shapes",
 ]

@@ -17,6 +17,7 @@ from tts_jax.fusion.emitter import INDEX, Emitter, UnsupportedError, Value, cons
 from tts_jax.fusion.in_place import origin
 from tts_jax.fusion.interpreter import element_type, evaluate, rule
 from tts_jax.fusion.memory import Memory
+from tts_jax.fusion.motion import hoist, lead
 from tts_jax.fusion.operands import (
     Operand,
     assign,
@@ -26,7 +27,7 @@ from tts_jax.fusion.operands import (
     loaded,
     read_only,
 )
-from tts_jax.fusion.schedule import hoist
+from tts_jax.fusion.schedule import Schedule
 
 Carry = list[Operand]
 
@@ -108,11 +109,10 @@ def _first_carry(
     return carry
 
 
-def _body(emit: Emitter, jaxpr: ClosedJaxpr, fixed: Carry) -> Callable[..., Carry]:
-    """Emit what every pass of a loop would compute alike. Return a function that emits the rest."""
+def _hoisted(emit: Emitter, jaxpr: ClosedJaxpr, fixed: Carry) -> tuple[Schedule, Carry]:
+    """Emit what every pass of a loop would compute alike. Return the rest, and its fixed inputs."""
     before, rest = hoist(jaxpr, len(fixed), emit.is_long)
-    fixed = [*map(read_only, evaluate(emit, before, fixed)), *fixed]
-    return lambda carry, *rows: evaluate(emit, rest, [*fixed, *carry, *rows], carry)
+    return rest, [*map(read_only, evaluate(emit, before, fixed)), *fixed]
 
 
 @rule("while", takes_memory=True)
@@ -126,15 +126,20 @@ def _while(
 ) -> Carry:
     fixed = [read_only(x) for x in operands[: cond_nconsts + body_nconsts]]
 
+    parts = range(len(fixed), len(operands))
+
     def running(carry: Carry) -> Value:
-        (active,) = evaluate(emit, cond_jaxpr, [*fixed[:cond_nconsts], *carry])
+        (active,) = evaluate(emit, cond_jaxpr, [*fixed[:cond_nconsts], *carry[: len(parts)]])
         if active.shape:
             raise UnsupportedError("a condition batched by vmap")
         return loaded(active).item()
 
-    body = _body(emit, body_jaxpr, fixed[cond_nconsts:])
-    parts = range(len(fixed), len(operands))
-    return loop(emit, running, body, _first_carry(emit, body_jaxpr, operands, parts, cond_nconsts))
+    rest, given = _hoisted(emit, body_jaxpr, fixed[cond_nconsts:])
+    first, body = lead(rest, len(given), emit.is_long)
+    start = _first_carry(emit, body_jaxpr, operands, parts, cond_nconsts)
+    start += map(loaded, evaluate(emit, first, [*given, *map(read_only, start)]))
+    end = loop(emit, running, lambda carry: evaluate(emit, body, [*given, *carry], carry), start)
+    return end[: len(parts)]
 
 
 @rule("scan", takes_memory=True)
@@ -154,11 +159,11 @@ def _scan(
     inputs = [in_memory(emit, x) for x in operands[num_consts + num_carry :]]
     avals: list[Any] = jaxpr.out_avals[num_carry:]
     outputs = [Memory.allocate(emit, (length, *x.shape), element_type(x), True) for x in avals]
-    step = _body(emit, jaxpr, [read_only(x) for x in operands[:num_consts]])
+    step, given = _hoisted(emit, jaxpr, [read_only(x) for x in operands[:num_consts]])
 
     def body(i: Value, carry: Carry) -> Carry:
         i = emit.op("sub", length - 1, i) if reverse else i
-        results = step(carry, *(_row(x, i) for x in inputs))
+        results = evaluate(emit, step, [*given, *carry, *(_row(x, i) for x in inputs)], carry)
         for output, result in zip(outputs, results[num_carry:], strict=True):
             assign([_row(output, i)], [result])
         return results[:num_carry]

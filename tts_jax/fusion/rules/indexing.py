@@ -87,6 +87,10 @@ class Window:
             values = self._emit.select(here, self._array.ravel()[places], values)
         return np.asarray(values, object)
 
+    def prefetch(self) -> None:
+        assert isinstance(self._array, Memory)
+        self._array.prefetch(self._corner)
+
     def write(self, values: Values) -> None:
         emit, array = self._emit, self._array
         if isinstance(array, Memory):
