@@ -18,6 +18,7 @@ from tts_jax.fusion.memory import Memory
 from tts_jax.fusion.operands import Operand
 from tts_jax.fusion.rules.control import repeat
 from tts_jax.fusion.signature import Signature, lanes_last, lanes_second
+from tts_jax.fusion.sinking import sunk
 from tts_jax.fusion.width import choose_width, tile_cost
 
 # A kernel that loops over long arrays still unrolls those of so many entries.
@@ -96,7 +97,7 @@ class Kernel:
         with self._compiling:
             if self._function is None:
                 types = ctypes.c_void_p, *[ctypes.c_int64] * 3
-                self._function = native.compile_function(self._text, "kernel", *types)
+                self._function = native.compile_function(sunk(self._text), "kernel", *types)
         signature, (rows, lanes) = self._signature, grid
         padded = math.ceil(lanes / self.width) * self.width
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import ClosedJaxpr
 
+from tts_jax.fusion.factors import numbers_first
 from tts_jax.fusion.schedule import Schedule, Variable, flatten, pruned
 from tts_jax.fusion.stages import IsLong, is_distant, prefetch
 
@@ -26,7 +27,7 @@ def hoist(body: ClosedJaxpr, fixed: int, is_long: IsLong) -> tuple[Schedule, Sch
 
     Return that part, and the rest, which takes that part's outputs before its own inputs.
     """
-    inputs, equations, outputs, constants = flatten(body)
+    inputs, equations, outputs, constants = numbers_first(flatten(body))
     steady = {*inputs[:fixed], *constants}
     tables = {x for x in steady if is_long(x.aval.shape)}
     movable, staying = [], []

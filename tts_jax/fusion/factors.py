@@ -1,0 +1,58 @@
+"""Multiply numbers before arrays: s·(a·u − b·v) becomes (s·a)·u − (s·b)·v.
+
+A step size times a direction has this form, and takes a product fewer for each entry. Only float64
+is rewritten, where the product of two numbers is far from overflow unless the result is too.
+"""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from tts_jax.fusion.schedule import Schedule, Variable, pruned
+
+# A shorter array would save no more products than its numbers then take.
+SHORTEST = 4
+
+
+def numbers_first(schedule: Schedule) -> Schedule:
+    inputs, equations, outputs, constants = schedule
+    readers = collections.Counter([*(x for e in equations for x in e.invars), *outputs])
+    makers: dict[Variable, Any] = {}  # of the arrays that have one reader
+    written: list[Any] = []
+
+    def absorbs(x: Variable, depth: int = 4) -> bool:
+        """Tell whether each term of an array has a number in front."""
+        if x not in makers or not depth:
+            return False
+        if makers[x].primitive.name in ("add", "sub", "neg"):
+            return all(y.aval == x.aval and absorbs(y, depth - 1) for y in makers[x].invars)
+        return _scaling(makers[x]) is not None
+
+    def scaled(number: Variable, x: Variable, result: Variable) -> Variable:
+        maker = makers[x]
+        if found := _scaling(maker):
+            operands = [product := Variable(found[0].aval), found[1]]
+            written.append(maker.replace(invars=[number, found[0]], outvars=[product]))
+        else:
+            operands = [scaled(number, y, Variable(y.aval)) for y in maker.invars]
+        written.append(maker.replace(invars=operands, outvars=[result]))
+        return result
+
+    for equation in equations:
+        if (found := _scaling(equation)) and absorbs(found[1]):
+            scaled(*found, equation.outvars[0])
+        else:
+            written.append(equation)
+            makers.update((x, equation) for x in equation.outvars if readers[x] == 1)
+    return pruned(inputs, written, outputs, constants)
+
+
+def _scaling(equation: Any) -> tuple[Variable, Variable] | None:
+    """Return the number and the array that an equation multiplies, if it does."""
+    if equation.primitive.name != "mul":
+        return None
+    number, array = sorted(equation.invars, key=lambda x: x.aval.ndim)
+    doubles = all(x.aval.dtype == np.float64 for x in (number, array, *equation.outvars))
+    fits = doubles and not number.aval.ndim and array.aval.size >= SHORTEST
+    return (number, array) if fits else None
