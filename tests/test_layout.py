@@ -7,8 +7,8 @@ PACKAGE = Path(tts_jax.__file__).parent
 # A place may import only from itself and from those after it.
 ORDER = ["__main__", "cli", "studies", "__init__", "catalog", "tuning", "engine", "results"]
 ORDER += ["theory", "algorithms", "problems", "fusion"]
-ORDER += ["random", "schedules", "_precision", "_arguments", "_series", "_warn"]
-ORDER += ["_contents", "_extras"]
+ORDER += ["random", "schedules", "_contents", "_precision", "_arguments", "_series", "_warn"]
+ORDER += ["_extras"]
 
 
 def imports(path):

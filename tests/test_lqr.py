@@ -14,10 +14,11 @@ GAIN = np.array([[0.1, -0.2, 0.3], [0.2, 0.1, -0.1]])
 INTEGRATOR = {"A": [[1.1, 1], [0, 1.1]], "B": [0, 1], "Q": 1, "R": 1, "initial_gain": [0.3, 1.2]}
 
 
-def random_lqr(seed, critic="whitened"):
+def random_lqr(seed, critic="whitened", diagonal=False):
     rng = np.random.default_rng(seed)
     A, B = rng.normal(size=(3, 3)), rng.normal(size=(3, 2))
     Q, R, noise = (np.cov(rng.normal(size=(n, 8))) for n in (3, 2, 3))
+    Q, R, noise = (np.diag(np.diag(M)) if diagonal else M for M in (Q, R, noise))
     A *= 0.7 / np.abs(np.linalg.eigvals(A)).max()
     return tts.LQR(A, B, Q, R, noise, exploration=0.7, critic=critic)
 
@@ -156,7 +157,11 @@ def test_each_misprint_fails_the_test_of_the_means(misprint):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("lqr", [tts.catalog.paper_lqr(), random_lqr(1)], ids=["paper", "random"])
+@pytest.mark.parametrize(
+    "lqr",
+    [tts.catalog.paper_lqr(), random_lqr(1), random_lqr(1, diagonal=True)],
+    ids=["paper", "random", "diagonal"],
+)
 def test_sampled_oracles_match_the_mean_fields(lqr):
     gain = GAIN / 3
     exact, (h, score) = lqr.exact_critic(gain), sampled_means(lqr, gain)

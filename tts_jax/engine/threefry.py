@@ -11,13 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
 from tts_jax.engine.jaxprs import with_equations
 from tts_jax.engine.tracing import as_call
-from tts_jax.fusion.rules.keys import PARITY, ROTATIONS
+from tts_jax.fusion import cipher
 
 IMPLEMENTATION = "threefry2x32"
 
@@ -40,20 +39,21 @@ def _rewritten(equation: Any) -> Any:
 def _encrypted(keys: Array, counters: Array) -> Array:
     """Return the blocks of Threefry-2x32-20 as uint64, first word high."""
     k0, k1 = jnp.moveaxis(jax.random.key_data(keys), -1, 0)
-    schedule = k0, k1, k0 ^ k1 ^ np.uint32(PARITY)
 
     def encrypt(_: Any, block: Array) -> Array:
-        x0, x1 = map(jnp.add, _words(block), schedule)
-        for i in range(1, 6):
-            for rotation in ROTATIONS[(i - 1) % 2]:
-                x0 += x1
-                x1 = (x1 << rotation | x1 >> (32 - rotation)) ^ x0
-            x0, x1 = x0 + schedule[i % 3], x1 + schedule[(i + 1) % 3] + i
+        state = cipher.start(_operate, (k0, k1), _words(block))
+        for n in range(1, 6):
+            state = cipher.rounds(_operate, state, n, odd=n % 2 == 1)
+        x0, x1 = state[:2]
         return x0.astype(jnp.uint64) << 32 | x1.astype(jnp.uint64)
 
     blocks = jnp.broadcast_arrays(k0, counters.astype(jnp.uint64))[1]
     # XLA would encrypt anew in each operation that reads a block, but for a loop around it.
     return lax.fori_loop(0, lax.optimization_barrier(1), encrypt, blocks)
+
+
+def _operate(name: str, x: Array, y: Any) -> Array:
+    return x + y if name == "add" else x ^ y if name == "xor" else x << y | x >> (32 - y)
 
 
 def _words(blocks: Array) -> tuple[Array, Array]:

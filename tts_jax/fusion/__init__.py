@@ -16,13 +16,16 @@ Read the files in this order:
     in_place       which updates need no copy
     schedule       a jaxpr as one list of equations
     stages         their order
+    factors        the order of their products
     motion         those that a loop computes early
     scope          its variables, and the memory that they hold
     interpreter    the walk over that list, and the table of rules
+    cipher         the arithmetic of random keys
     rules/         one file per family of primitives
     signature      the arrays that a kernel takes and returns
     width          how many lanes it takes, and at what cost
     kernel         the loop over lanes, and the call from NumPy
+    sinking        the order of its instructions
     native         LLVM text to machine code
 
 For long arrays:
@@ -39,7 +42,7 @@ For a GPU:
     launcher       the calls of the CUDA driver
 """
 
-from tts_jax.fusion import launcher
+from tts_jax.fusion import cipher, launcher
 from tts_jax.fusion import rules as _rules  # noqa: F401  (fills the table of rules)
 from tts_jax.fusion.emitter import TooLargeError, UnsupportedError
 from tts_jax.fusion.gpu_kernel import GpuKernel, LanesLast, default_device
@@ -57,6 +60,7 @@ __all__ = [
     "LanesLast",
     "TooLargeError",
     "UnsupportedError",
+    "cipher",
     "default_device",
     "fastest_kernel",
     "launcher",

@@ -25,6 +25,8 @@ from tts_jax.fusion.width import choose_width, tile_cost
 LONGEST_UNROLLED = 8
 # With fewer instructions when unrolled, a function has nothing to gain from loops.
 SHORT_FUNCTION = 2400
+# With more, it takes seconds to compile and its values outgrow the first cache, so loops win.
+LONG_FUNCTION = 44_000
 # Compile time grows faster than the function does: at this size it is over half a minute.
 MAX_INSTRUCTIONS = 200_000
 # What the calling thread must have. An instruction adds two slots at most, of up to 16 doubles.
@@ -142,7 +144,7 @@ def fastest_kernel(
     for longest in (None, LONGEST_UNROLLED):
         try:
             # With one register for each value, twice the instructions compile in the same time.
-            room = min(2 * limit, MAX_INSTRUCTIONS)
+            room = max(limit, min(2 * limit, LONG_FUNCTION))
             kernel = Kernel(jaxpr, varying, room, longest_unrolled=longest, **options)
             if kernel.size > limit and kernel.width > native.doubles_per_register():
                 raise TooLargeError(f"arrays too large to unroll in {limit:,} instructions")

@@ -24,6 +24,8 @@ from tts_jax.fusion.vectors import NestWriter
 
 # A longer row would push the state out of the first cache, and the processor streams it anyway.
 PREFETCHED_BYTES = 12 * 2**10
+# An instruction of a nest takes longer than others, as short loops wait on their own sums.
+NEST_COST = 1.5
 
 
 class LoopingEmitter(Emitter):
@@ -115,7 +117,10 @@ class LoopingEmitter(Emitter):
             return self.convert(Value(self.assign(f"load {kind}, ptr {address}"), dtype), x.dtype)
 
         work, done = self.new_name(), self.new_name()
-        with self.costing(lambda once, _: (0, once)), self.counting(Value(WIDTH, INDEX)) as lane:
+        with (
+            self.costing(lambda once, _: (0, NEST_COST * once)),
+            self.counting(Value(WIDTH, INDEX)) as lane,
+        ):
             mine = {x: own(x, lane) for x in spills}
             self.branch_if_any(mine[active] if active else Value("1", BOOL), work, done)
             self.start_block(work)

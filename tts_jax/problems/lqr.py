@@ -75,7 +75,8 @@ class LQR(Sealed, TwoTimeScaleProblem):
     optimum: np.ndarray = eqx.field(repr=False)
     _optimal_cost_matrix: np.ndarray = eqx.field(repr=False)
     _drift: np.ndarray = eqx.field(repr=False)  # (A B)ᵀ, as a row times a matrix is the faster
-    _noise_root: np.ndarray = eqx.field(repr=False)
+    _costs: tuple[np.ndarray, np.ndarray] = eqx.field(repr=False)  # Q and R, `_compact`
+    _noise_root: np.ndarray = eqx.field(repr=False)  # likewise
     _initial_root: np.ndarray = eqx.field(repr=False)
     _initial_whitener: np.ndarray = eqx.field(repr=False)
     _inputs: ClassVar = ("A", "B", "Q", "R", "noise_cov", "exploration", "initial_gain")
@@ -115,7 +116,8 @@ class LQR(Sealed, TwoTimeScaleProblem):
                 "cannot be learnt; make noise_cov positive definite"
             )
         self._drift = np.hstack([A, B]).T
-        self._noise_root, self._initial_root = _root(self.noise_cov), _root(covariance)
+        self._costs = _compact(self.Q), _compact(self.R)
+        self._noise_root, self._initial_root = _compact(_root(self.noise_cov)), _root(covariance)
         feedback = np.hstack([K, np.eye(inputs)]) / self.exploration
         self._initial_whitener = feedback.T @ feedback
         self._initial_whitener[:states, :states] += np.linalg.inv(covariance)
@@ -169,14 +171,14 @@ class LQR(Sealed, TwoTimeScaleProblem):
     def _temporal_difference(self, omega: Critic, x: Transition) -> tuple[Array, Array]:
         """Return the cost c and the error δ."""
         z, following = x
-        state, control = z[: len(self.A)], z[len(self.A) :]
-        cost = state @ self.Q @ state + control @ self.R @ control
+        state, control, (Q, R) = z[: len(self.A)], z[len(self.A) :], self._costs
+        cost = _times(state, Q) @ state + _times(control, R) @ control
         change = (following - z) @ omega.q_matrix @ (following + z)  # Ω is symmetric
         return cost, cost - omega.average_cost + change
 
     def _move(self, gain: Array, z: Array, noise: Array) -> Array:
         states = len(self.A)
-        state = z @ self._drift + noise[:states] @ self._noise_root
+        state = z @ self._drift + _times(noise[:states], self._noise_root)
         return self._act(gain, state, noise[states:])
 
     def _act(self, gain: Array, state: Array, noise: Array) -> Array:
@@ -299,6 +301,16 @@ class LQR(Sealed, TwoTimeScaleProblem):
 def _mirror(matrix: Array) -> Array:
     """Copy the lower triangle onto the upper."""
     return jnp.where(jnp.tri(len(matrix), dtype=bool), matrix, matrix.T)
+
+
+def _compact(matrix: np.ndarray) -> np.ndarray:
+    """Return a diagonal matrix as a vector, and any other as it is."""
+    diagonal = matrix.diagonal().copy()
+    return diagonal if np.array_equal(matrix, np.diag(diagonal)) else matrix
+
+
+def _times(row: Array, compact: np.ndarray) -> Array:
+    return row * compact if compact.ndim == 1 else row @ compact
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:

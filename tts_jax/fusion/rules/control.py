@@ -219,11 +219,12 @@ def _branch(
             variables.append(Memory.allocate(emit, aval.shape, element_type(aval), varying))
             if not long:
                 variables[-1].store(np.full(aval.shape, constant(0, variables[-1].dtype)))
+    share = 1 if which.varying else 1 / len(branches)  # of the calls that run a branch
     for i, branch in enumerate(branches):
         taken, run, done = emit.narrowed(emit.op("eq", which, i)), emit.new_name(), emit.new_name()
         emit.branch_if_any(taken, run, done)
         emit.start_block(run)
-        with emit.only(taken):
+        with emit.only(taken), emit.costing(lambda once, own: (share * once, share * own)):
             results = evaluate(emit, branch, operands, variables)
             if not varying and any(map(is_varying, results)):
                 return None

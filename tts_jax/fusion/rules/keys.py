@@ -5,19 +5,17 @@ A key is one uint64 element, first word high, so the rules for arrays need not k
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tts_jax.fusion import cipher
 from tts_jax.fusion.emitter import Emitter, UnsupportedError, Value, Values, constant, each
 from tts_jax.fusion.formulas import Formula, combine
 from tts_jax.fusion.interpreter import loop_rule, rule
 from tts_jax.fusion.operands import Operand, as_formula, assign, copied, is_varying, reusable
 from tts_jax.fusion.rules.arithmetic import elementwise, mapped
 
-ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-PARITY = 0x1BD11BDA
 # Each round waits for the last, so blocks are encrypted this many at a time.
 SIDE_BY_SIDE = 4
 
@@ -27,34 +25,23 @@ def threefry(emit: Emitter, key: Value, counter: Value) -> Value:
 
 
 def _encrypt(emit: Emitter, keys: Values, counters: Values) -> Values:
-    """Encrypt some blocks: Threefry-2x32-20 (Salmon, Moraes, Dror and Shaw, 2011)."""
-
     def op(name: str, *operands: Any) -> Values:
         return each(functools.partial(emit.op, name), *operands)
 
-    def rounds(state: Sequence[Values], rotations: Sequence[int], number: Any) -> list[Values]:
-        """Take four rounds, and inject the key."""
-        x0, x1, *schedule = state
-        for rotation in rotations:
-            x0 = op("add", x0, x1)
-            x1 = op("xor", op("rotate", x1, rotation), x0)
-        k0, k1, k2 = *schedule[1:], schedule[0]
-        return [op("add", x0, k0), op("add", x1, op("add", k1, number)), k0, k1, k2]
-
     words = np.frompyfunc(functools.partial(_words, emit), 1, 2)
-    (k0, k1), (x0, x1) = words(keys), words(counters)
+    state = cipher.start(op, words(keys), words(counters))
     # LLVM's loop optimiser takes seconds over rounds on a loop counter, if it can follow them.
-    x0, x1 = each(emit.opaque, op("add", x0, k0)), each(emit.opaque, op("add", x1, k1))
-    state = rounds([x0, x1, k0, k1, op("xor", op("xor", k0, k1), PARITY)], ROTATIONS[0], 1)
+    state[:2] = (each(emit.opaque, x) for x in state[:2])
+    state = cipher.rounds(op, state, 1, odd=True)
     if len(keys) == 1 or not is_varying(state[0]):
         for n in range(2, 6):
-            state = rounds(state, ROTATIONS[1 - n % 2], n)
+            state = cipher.rounds(op, state, n, odd=n % 2 == 1)
     else:  # a loop, or LLVM would put the blocks one after another, to spare registers
         slots = [copied(emit, x, varying=True) for x in state]
         with emit.counting(2) as i:
             number = emit.op("mul", emit.op("add", emit.convert(i, np.uint32), 1), 2)
-            state = rounds([x.load() for x in slots], ROTATIONS[1], number)
-            state = rounds(state, ROTATIONS[0], emit.op("add", number, 1))
+            state = cipher.rounds(op, [x.load() for x in slots], number, odd=False)
+            state = cipher.rounds(op, state, emit.op("add", number, 1), odd=True)
             assign(slots, state)
     return each(functools.partial(_join, emit), *state[:2])
 

@@ -38,9 +38,6 @@ Array = Operand | Formula
 # A product of a shared matrix and a run's short vector, of up to this many terms, is unrolled.
 UNROLLED_TERMS = 512
 
-loop_rule("copy", "stop_gradient", "random_clone")(lambda _, x: x)
-loop_rule("name")(lambda _, x, *, name: x)
-loop_rule("device_put", "optimization_barrier")(lambda _, *xs, **placement: list(xs))
 loop_rule("transpose")(lambda emit, x, *, permutation: as_formula(emit, x).transposed(permutation))
 loop_rule("empty")(lambda _, *, shape, dtype: Formula.of_scalar(constant(0, dtype), shape))
 

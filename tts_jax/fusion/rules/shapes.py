@@ -7,15 +7,20 @@ from typing import Any
 import numpy as np
 
 from tts_jax.fusion.emitter import INDEX, Emitter, Values, constant, each
-from tts_jax.fusion.interpreter import rule
+from tts_jax.fusion.interpreter import loop_rule, rule
 from tts_jax.fusion.memory import Memory
 from tts_jax.fusion.operands import Operand, loaded
 
-_ONE_LINERS: dict[str, Callable[..., Any]] = {
-    "random_clone": lambda _, x: x,
+_IDENTITIES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("copy", "stop_gradient", "random_clone"), lambda _, x: x),
     "name": lambda _, x, *, name: x,
     "device_put": lambda _, *xs, **placement: list(xs),
     "optimization_barrier": lambda _, *xs: list(xs),
+}
+for _name, _lower in _IDENTITIES.items():
+    loop_rule(_name)(rule(_name, takes_memory=True)(_lower))
+
+_ONE_LINERS: dict[str, Callable[..., Any]] = {
     "squeeze": lambda _, x, *, dimensions: x.squeeze(dimensions),
     "transpose": lambda _, x, *, permutation: x.transpose(permutation),
     "rev": lambda _, x, *, dimensions: np.flip(x, dimensions),
@@ -29,9 +34,6 @@ _ONE_LINERS: dict[str, Callable[..., Any]] = {
 }
 for _name, _lower in _ONE_LINERS.items():
     rule(_name)(_lower)
-
-
-rule("copy", "stop_gradient", takes_memory=True)(lambda _, x: x)
 
 
 @rule("reshape", takes_memory=True)
