@@ -8,7 +8,7 @@ PACKAGE = Path(tts_jax.__file__).parent
 ORDER = ["__main__", "cli", "studies", "__init__", "catalog", "tuning", "engine", "results"]
 ORDER += ["theory", "algorithms", "problems", "fusion"]
 ORDER += ["random", "schedules", "_contents", "_precision", "_arguments", "_series", "_warn"]
-ORDER += ["_extras"]
+ORDER += ["_aligned", "_extras"]
 
 
 def imports(path):
@@ -24,7 +24,7 @@ def test_imports_point_down():
         place = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         used = {name.split(".")[1] for name in imports(path) if name.startswith("tts_jax.")}
         assert used <= set(ORDER[ORDER.index(place) :]), path
-        assert place != "fusion" or used <= {"fusion", "_series"}, path
+        assert place != "fusion" or used <= {"fusion", "_aligned", "_series"}, path
 
 
 def test_nothing_private_is_taken_from_jax():

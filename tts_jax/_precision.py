@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tts_jax._aligned import CACHE_LINE, aligned_copy
 from tts_jax._arguments import is_traced
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 # Code under a `jax.named_scope` of this name keeps float64 in a float32 study.
 FLOAT64_MARK = "float64"
-CACHE_LINE = 64
 
 
 class PrecisionWarning(UserWarning):
@@ -55,11 +55,7 @@ def private_copy(x: Any) -> Any:
     dtype = np.dtype(np.float64) if jnp.issubdtype(array.dtype, np.floating) else array.dtype
     if array.size < CACHE_LINE:
         return np.array(array, dtype, order="C")
-    # A vector that straddles two cache lines takes twice as long to load.
-    room = np.empty(array.size + CACHE_LINE, dtype)
-    copy = room[-room.ctypes.data % CACHE_LINE // dtype.itemsize :][: array.size]
-    (copy := copy.reshape(array.shape))[:] = array
-    return copy
+    return aligned_copy(array, dtype)
 
 
 def exact(method: Method) -> Method:

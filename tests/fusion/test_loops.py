@@ -139,6 +139,20 @@ def test_prefetching_changes_no_result(monkeypatch):
     check(walk, *arrays)
 
 
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i1"])
+def test_rows_of_an_odd_length_are_read_from_an_aligned_copy(dtype):
+    def read(table, i):
+        i = i.astype(int)
+        return table[i % 2, i], lax.dynamic_slice(table, (1, i, i), (1, 2, 9)), table[1, i, i]
+
+    tables, indices = (x.astype(dtype) for x in whole("aligned", (2, 5, 13), ()))
+    kernel = Kernel(trace(read, tables, indices), [False, True], longest_unrolled=4)
+    assert kernel._aligned == {0: 64 if dtype == "i1" else 16}
+    by_row = tables[:, None], indices[:, None]
+    for outputs in kernel.bind((5, 1))(*by_row), kernel.bind((5, 1), by_row[0])(by_row[1]):
+        assert_same([x[:, 0] for x in outputs], reference(read, tables, indices))
+
+
 def test_draws_and_functions_of_any_length():
     def draws(x, key):
         key = jax.random.key(key.astype(int))

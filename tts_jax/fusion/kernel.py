@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from tts_jax._aligned import aligned_copy, whole_lines
 from tts_jax.fusion import native
 from tts_jax.fusion.emitter import INDEX, WIDTH, Emitter, TooLargeError, Value, constant
 from tts_jax.fusion.interpreter import element_type
@@ -29,10 +30,13 @@ SHORT_FUNCTION = 2400
 LONG_FUNCTION = 44_000
 # Compile time grows faster than the function does: at this size it is over half a minute.
 MAX_INSTRUCTIONS = 200_000
+# The largest table that is copied to align its rows. A larger one waits on memory anyway.
+ALIGNED_BYTES = 2**23
 # What the calling thread must have. An instruction adds two slots at most, of up to 16 doubles.
 STACK_BYTES = 64 * 2**20
 
-# Entries 2i and 2i + 1 of %table are the address of array i and the bytes between its rows.
+# Entries 2i and 2i + 1 of %table are the address of array i and the bytes between its rows. The
+# arrays are the inputs, the outputs, and an aligned copy of each input that is read so.
 # The attributes keep spills within cache lines, make a stack overflow hit the guard page, and
 # permit AVX-512.
 _MODULE = """
@@ -78,7 +82,7 @@ class Kernel:
             for i, aval in enumerate(avals)
             if emit.is_long(aval.shape) and (i in outputs or varying[i])
         }
-        _emit_tiles(emit, signature, self._by_run)
+        self._aligned = _emit_tiles(emit, signature, self._by_run)
         # Idle lanes repeat the last, and share what it updates in place, but for a nest: that
         # takes the lanes in turn, and would update it twice.
         self._pads = isinstance(emit, LoopingEmitter) and emit.reworks_arguments()
@@ -113,8 +117,13 @@ class Kernel:
             # Lanes go last. An output of a kernel has them there already, and is not copied.
             return np.ascontiguousarray(x if i in self._by_run else lanes_last(x))
 
+        def align(i: int, x: Any) -> np.ndarray:
+            length = self._aligned[i]
+            return aligned_copy(np.asarray(x), x.dtype, length) if length else np.empty(0)
+
         assert all(i >= len(fixed) for i in signature.in_place.values())
         bound = [lay_out(i, x) for i, x in enumerate(fixed)]
+        tables = {i: align(i, fixed[i]) for i in self._aligned if i < len(fixed)}
         bound_entries, free = _entries(bound), range(len(fixed), len(signature.inputs))
 
         def call(*others: Any, keep_alive: object = bound) -> list[np.ndarray]:
@@ -129,7 +138,11 @@ class Kernel:
                     outputs.append(np.empty((rows, *aval.shape, padded), aval.dtype))
                     result = lanes_second(outputs[-1])
                 results.append(result[:, :lanes])
-            table = np.array(bound_entries + _entries(inputs + outputs), np.int64)
+            copies = [
+                tables[i] if i in tables else align(i, others[i - len(fixed)])
+                for i in self._aligned
+            ]
+            table = np.array(bound_entries + _entries(inputs + outputs + copies), np.int64)
             self._function(table.ctypes.data, rows, padded, (padded if self._pads else lanes) - 1)
             return results
 
@@ -158,23 +171,41 @@ def fastest_kernel(
     return min(kernels, key=lambda kernel: kernel.cost / kernel.width)
 
 
-def _emit_tiles(emit: Emitter, signature: Signature, by_run: Collection[int]) -> None:
+def _emit_tiles(emit: Emitter, signature: Signature, by_run: Collection[int]) -> dict[int, int]:
+    """Return the inputs that have an aligned copy, with the length of its rows, or 0 if unread."""
     op, width = emit.op, Value(WIDTH, INDEX)
+    copies: dict[int, Memory] = {}
     tiles_per_row = op("quotient", _LANES, width)
 
     def tile(number: Value, _: list[Operand]) -> list[Operand]:
+        copies.clear()  # a body may be emitted again
         row = op("quotient", number, tiles_per_row)
         lane = op("mul", op("remainder", number, tiles_per_row), width)
 
         def locate(i: int, aval: Any, varying: bool) -> Memory:
             if i in by_run:
                 return _locate_rows(emit, i, aval, row, lane)
-            return _locate(emit, i, aval, varying, row, lane)
+            memory = _locate(emit, i, aval, varying, row, lane)
+            if not varying and (longer := _with_whole_lines(emit, aval)):
+                place = len(signature.inputs) + len(signature.outputs) + len(copies)
+                copies[i] = replace(_locate(emit, place, longer, False, row, lane), invariant=True)
+            return replace(memory, aligned=copies.get(i))
 
         signature.emit_call(emit, locate)
         return []
 
     repeat(emit, op("mul", _ROWS, tiles_per_row), tile, [])
+    read = emit.reads if isinstance(emit, LoopingEmitter) else lambda _: False
+    return {i: x.shape[-1] * read(x.pointer) for i, x in copies.items()}
+
+
+def _with_whole_lines(emit: Emitter, aval: Any) -> Any:
+    """Return the shape of a table with its long rows aligned, if they are not and that pays."""
+    if aval.ndim < 2 or not emit.is_long(aval.shape[-1:]):
+        return None
+    shape = (*aval.shape[:-1], whole_lines(aval.shape[-1], aval.dtype))
+    pays = shape != aval.shape and math.prod(shape) * aval.dtype.itemsize <= ALIGNED_BYTES
+    return aval.update(shape=shape) if pays else None
 
 
 def _locate(emit: Emitter, i: int, aval: Any, varying: bool, row: Value, lane: Value) -> Memory:

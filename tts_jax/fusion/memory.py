@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tts_jax._aligned import CACHE_LINE, whole_lines
 from tts_jax.fusion.emitter import (
     INDEX,
     WIDTH,
@@ -21,7 +22,6 @@ from tts_jax.fusion.emitter import (
 from tts_jax.fusion.formulas import Access, Formula, strides_of
 from tts_jax.fusion.instructions import PREFETCH
 from tts_jax.fusion.lanes import load_rows, prefetch_rows, store_rows
-from tts_jax.fusion.native import CACHE_LINE
 
 # An array of up to this many elements stays in registers, even if it is read at a computed index.
 SMALL = 16
@@ -53,6 +53,7 @@ class Memory:
     invariant: bool = False  # nothing writes to it while the kernel runs
     writable: bool = False  # it is each lane's own, and whoever receives it has its last use
     corner: Value = _ZERO  # a computed addition to `first`, the same in all lanes
+    aligned: "Memory | None" = None  # a copy of a shared table, with rows of whole cache lines
 
     @classmethod
     def allocate(
@@ -72,8 +73,7 @@ class Memory:
         cls, emit: Emitter, shape: tuple[int, ...], dtype: np.dtype, varying: bool
     ) -> Self:
         """Reserve room in which each lane's array is contiguous, and starts a cache line."""
-        size, line = math.prod(shape), CACHE_LINE // dtype.itemsize
-        size = math.ceil(size / line) * line if size > 1 else 1
+        size = whole_lines(math.prod(shape), dtype) if math.prod(shape) > 1 else 1
         kind = f"[{WIDTH if varying else 1} x [{size} x {llvm_type(stored_type(dtype), False)}]]"
         pointer = emit.reserve(f"{kind}, align {CACHE_LINE}")
         emit.long_bytes[int(varying)] += size * dtype.itemsize
@@ -105,7 +105,7 @@ class Memory:
         return not self.emit.gpu and (self.lanes is not None or (self.starts or _ZERO).varying)
 
     def view(self, shape: tuple[int, ...], offset: int = 0) -> Self:
-        return replace(self, shape=tuple(shape), first=self.first + offset)
+        return replace(self, shape=tuple(shape), first=self.first + offset, aligned=None)
 
     def holds(self, other: object) -> bool:
         """Tell whether an operand is this very array."""

@@ -7,8 +7,6 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-CACHE_LINE = 64
-
 _libraries = itertools.count()
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tts_jax._aligned import CACHE_LINE
 from tts_jax.fusion import native
 from tts_jax.fusion.emitter import (
     BOOL,
@@ -24,7 +25,6 @@ from tts_jax.fusion.emitter import (
 )
 from tts_jax.fusion.formulas import Access
 from tts_jax.fusion.instructions import PREFETCH
-from tts_jax.fusion.native import CACHE_LINE
 from tts_jax.fusion.nests import Nest, Output
 
 # The registers that one pass of a loop works on. It takes several to hide latency.

@@ -55,17 +55,23 @@ class Window:
         # Vectors of 32 bits take half the registers.
         short = array.size < 2**31 and all(x.dtype.itemsize <= 4 for x in starts.values())
         signed, unsigned = (np.int32, np.uint32) if short else (np.int64, np.uint64)
-        corner, self.inside = constant(0, signed), constant(True, BOOL)
-        self._room = [1] * len(sizes)
+        self.inside, self._signed = constant(True, BOOL), signed
+        self._room, self._starts = [1] * len(sizes), {}
         for axis, start in starts.items():
             start = emit.convert(start, unsigned if start.dtype.kind == "u" else signed)
-            last, stride = array.shape[axis] - sizes[axis], math.prod(array.shape[axis + 1 :])
+            last = array.shape[axis] - sizes[axis]
             clamped = emit.op("min", emit.op("max", start, 0), last)
             self.inside = emit.op("and", self.inside, emit.op("eq", clamped, start))
             if last:
-                offset = emit.op("mul", emit.convert(clamped, signed), stride)
-                corner, self._room[axis] = emit.op("add", corner, offset), last + 1
-        self._short_corner, self._corner = corner, emit.convert(corner, INDEX)
+                self._starts[axis], self._room[axis] = emit.convert(clamped, signed), last + 1
+        self._short_corner = self._corner_in(array.shape)
+        self._corner = emit.convert(self._short_corner, INDEX)
+
+    def _corner_in(self, shape: Sequence[int]) -> Value:
+        op, corner = self._emit.op, constant(0, self._signed)
+        for axis, start in self._starts.items():
+            corner = op("add", corner, op("mul", start, math.prod(shape[axis + 1 :])))
+        return corner
 
     @functools.cached_property
     def _steps(self) -> np.ndarray:
@@ -74,9 +80,10 @@ class Window:
 
     def view(self) -> Formula:
         """Return the window of an array in memory, unread."""
-        whole = as_formula(self._emit, self._array).sliced(dict(enumerate(map(range, self._sizes))))
-        (x,) = whole.inputs
-        start = self._emit.op("add", x.start, self._corner) if x.pointer else x.start
+        emit, array = self._emit, getattr(self._array, "aligned", None) or self._array
+        whole = as_formula(emit, array).sliced(dict(enumerate(map(range, self._sizes))))
+        (x,), corner = whole.inputs, emit.convert(self._corner_in(array.shape), INDEX)
+        start = emit.op("add", x.start, corner) if x.pointer else x.start
         return replace(whole, inputs=(x._replace(start=start),))
 
     def read(self) -> Values:
