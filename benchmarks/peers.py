@@ -55,7 +55,6 @@ def c_loop(workload: str, states: int = 2, actions: int = 2, features: int = 2) 
         "tdc": {"S": states, "D": features},
         "least_squares": {"S": states, "D": features},
     }[workload]
-    sizes["RUNS"] = 256 if features < 200 else 16
     with tempfile.TemporaryDirectory() as folder:
         program = f"{folder}/loop"
         flags = ["-O3", "-march=native", "-ffast-math", *(f"-D{k}={v}" for k, v in sizes.items())]

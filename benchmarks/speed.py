@@ -68,7 +68,7 @@ def wide_rows(between) -> list[Row]:
         Row("tdc", {"states": 256, "features": 1024}, seeds=32),
         Row("lqr", {"states": 24, "actions": 8}, seeds=32),
         Row("lqr", {"states": 24, "actions": 8}, "whitened", seeds=32),
-        Row("least_squares", {"states": 500, "features": 10_000}, seeds=16, steps=20_000),
+        Row("least_squares", {"states": 500, "features": 10_000}, seeds=16),
         Row("tdc", {"states": between(64, 300), "features": between(65, 500)}, **drawn),
         Row("lqr", {"states": between(12, 23), "actions": between(4, 8)}, **drawn),
         Row("least_squares", {"states": 500, "features": between(100, 1000)}, **drawn),

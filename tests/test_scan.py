@@ -1,5 +1,7 @@
 """What the scan back end does to keep XLA fast: its own draws, and tables updated in place."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +51,19 @@ def test_a_folded_product_has_every_term_once(length):
         )
         assert jaxpr_as_fun(jaxpr)(x, y) == [x @ y]
     assert "dot_general" not in {equation.primitive.name for equation in equations(jaxpr)}
+
+
+@pytest.mark.parametrize(("settings", "seeds"), [(1, 7), (4, 2), (2, 10)])
+def test_wide_runs_that_step_in_turns_end_as_they_do_fused(settings, seeds):
+    rng = np.random.default_rng(0)
+    problem = tts.LeastSquares(rng.normal(size=(6, 3001)) / 55, rng.normal(size=6))
+    axes = {"step_size": np.linspace(0.1, 0.5, settings)}
+    ours, theirs = (
+        tts.sweep(partial(tts.LSA, problem), axes, steps=70, seeds=seeds, backend=backend)
+        for backend in ("scan", "fused")
+    )
+    np.testing.assert_allclose(ours.data["error"], theirs.data["error"], rtol=1e-10)
+    np.testing.assert_allclose(ours.final["theta"], theirs.final["theta"], atol=1e-14)
 
 
 def test_other_kinds_of_key_are_left_alone():

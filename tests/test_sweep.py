@@ -36,7 +36,7 @@ def test_blocks_cover_every_run_once(monkeypatch, cores, budget, sizes, seeds):
 
     expected = grid()
     monkeypatch.setattr(workers.joblib, "cpu_count", lambda: cores)
-    monkeypatch.setitem(blocks.BLOCK_BYTES, "fused", budget)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", budget)
     actual = grid()
     xr.testing.assert_identical(actual.data, expected.data)
     np.testing.assert_array_equal(actual.final["theta"], expected.final["theta"])

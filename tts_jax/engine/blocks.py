@@ -10,14 +10,15 @@ import numpy as np
 
 from tts_jax.engine.backends import choose, lanes_hold_settings
 from tts_jax.engine.groups import Group
+from tts_jax.engine.jaxprs import swept_bytes
 from tts_jax.engine.programs import Programs
 from tts_jax.engine.runs import Runnable
-from tts_jax.fusion import origin
+from tts_jax.engine.scan import CACHED_BYTES, FEW_RUNS
 
 # The metrics that a block holds until it ends: on a processor, and on an accelerator.
 RECORD_BYTES = 2**25, 2**28
-# The state of one block. A kernel keeps only its current lanes in cache, XLA the whole block.
-BLOCK_BYTES = {"fused": 2**22, "scan": 2**18}
+# The state of one block. A kernel keeps only its current lanes in cache; for XLA, see `scan`.
+BLOCK_BYTES = 2**22
 # XLA holds each intermediate array for the whole block too.
 BLOCK_ENTRIES = 2**24
 # A block on an accelerator has enough runs to fill the largest, and takes this share of its memory.
@@ -122,7 +123,8 @@ def _most_runs(job: Job) -> int:
         # The carry and its successor, and a few intermediate arrays of up to 8 bytes an entry.
         held = 2 * sum(x.size * x.dtype.itemsize for x in advance.out_avals) + 4 * 8 * largest
         return min(DEVICE_BLOCK_RUNS, memory // held)
-    # An array that is updated in place need not fit in the cache.
-    swept = [x for i, x in enumerate(advance.out_avals) if origin(advance, i) is None]
-    state = sum(x.size * x.dtype.itemsize for x in swept)
-    return min(BLOCK_BYTES[job.compiled.backend] // state, BLOCK_ENTRIES // largest)
+    state = swept_bytes(advance)
+    runs = BLOCK_BYTES // state
+    if job.compiled.backend == "scan":
+        runs = min(runs, max(CACHED_BYTES // state, FEW_RUNS))
+    return min(runs, BLOCK_ENTRIES // largest)

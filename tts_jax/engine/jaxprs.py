@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from tts_jax.engine.groups import to_plain
+from tts_jax.fusion import origin
 from tts_jax.problems.lanes import LANES_MARK
 
 Digest = Callable[[Any], Hashable]
@@ -70,6 +71,12 @@ def largest_array(closed: Any) -> int:
     """Return the most entries in any value that a jaxpr computes."""
     sizes = (getattr(x.aval, "size", 1) for equation in equations(closed) for x in equation.outvars)
     return max(sizes, default=1)
+
+
+def swept_bytes(advance: Any) -> int:
+    """Return the size of a carry, but for tables that are updated in place and need no cache."""
+    swept = [x for i, x in enumerate(advance.out_avals) if origin(advance, i) is None]
+    return sum(x.size * x.dtype.itemsize for x in swept)
 
 
 def largest_factorisation(closed: Any) -> int:

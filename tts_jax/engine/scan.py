@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from tts_jax.engine.jaxprs import largest_factorisation
+from tts_jax.engine.jaxprs import largest_factorisation, swept_bytes
 from tts_jax.engine.products import folded
 from tts_jax.engine.threefry import vectorised
 from tts_jax.engine.tracing import Program, stage
@@ -20,6 +20,9 @@ from tts_jax.fusion import LanesLast, default_device
 # and blocks one of them to wait. If all wait at once, it hangs for good. So batches stay under
 # this many n³, which allows for 32 n³ operations each; a single matrix is never spread.
 LAPACK_BATCH_WORK = 6250
+# XLA goes through the state of all its runs at each step, so a block's should fit the cache. If
+# that is very few runs, a block has more, which share its calls and metrics and step in turns.
+CACHED_BYTES, FEW_RUNS = 2**18, 32
 # XLA stops at 256 bits by default. A processor with narrower registers ignores this.
 XLA_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
@@ -31,6 +34,7 @@ class Vmapped:
 
     def __init__(self, program: Program, donated: range, unroll: bool):
         work = largest_factorisation(program.jaxpr)
+        cached = max(CACHED_BYTES // swept_bytes(program.jaxpr), 1) if donated else FEW_RUNS
         jaxpr = unrolled(program.jaxpr) if unroll else program.jaxpr
 
         def batched(grid: tuple[int, int], on_cpu: bool, *arrays: Any) -> Any:
@@ -39,6 +43,8 @@ class Vmapped:
             room = max(LAPACK_BATCH_WORK // work, 1) if work and on_cpu else math.prod(grid)
             # Unbatched inputs let runs share work, and keep the time loop's bounds scalar.
             for axis in (1, 0):
+                if on_cpu and cached < FEW_RUNS and (room := min(room, cached)) < grid[axis]:
+                    room = max(n for n in range(1, room + 1) if grid[axis] % n == 0)  # no rest
                 function = _mapped(function, [x.shape[axis] > 1 for x in arrays], grid[axis], room)
                 room = max(room // grid[axis], 1)
             arrays = tuple(x.squeeze([i for i in (0, 1) if x.shape[i] == 1]) for x in arrays)
