@@ -20,6 +20,19 @@ from tts_jax.fusion.operands import Operand, as_formula, loaded, reusable, type_
 
 # A formula of more nested terms is stored, as Python limits the depth of recursion.
 DEEPEST = 100
+# This spares a step size of 1/k the C library, which is dear where few lanes share it. In line,
+# the branch would part the step's instructions, and they would spill more.
+_POWER = """
+define internal double @power(double %x, double %y) noinline nounwind willreturn memory(none) {
+%reciprocal = fcmp oeq double %y, -1.0
+br i1 %reciprocal, label %divide, label %call
+divide:
+%quotient = fdiv double 1.0, %x
+ret double %quotient
+call:
+%power = tail call double @llvm.pow(double %x, double %y)
+ret double %power
+}"""
 
 
 def elementwise(*primitives: str) -> Callable[[Any], Any]:
@@ -70,7 +83,15 @@ elementwise("rsqrt")(lambda emit, x: emit.op("divide", 1, emit.op("sqrt", x)))
 elementwise("not")(lambda emit, x: emit.op("xor", x, -1))
 elementwise("is_finite")(lambda emit, x: emit.op("lt", emit.op("abs", x), np.inf))
 elementwise("clamp")(lambda emit, low, x, high: emit.op("min", emit.op("max", low, x), high))
-elementwise("pow")(lambda emit, x, y: emit.op("pow", x, emit.convert(y, x.dtype)))
+
+
+@elementwise("pow")
+def _pow(emit: Emitter, x: Value, y: Value) -> Value:
+    y = emit.convert(y, x.dtype)
+    if emit.gpu or x.varying or y.varying or x.dtype != np.float64:
+        return emit.op("pow", x, y)
+    emit.helpers["@power"] = lambda _: _POWER
+    return Value(emit.compute(f"call double @power({x}, {y})"), x.dtype)
 
 
 @rule("convert_element_type", takes_memory=True)
