@@ -153,6 +153,35 @@ def test_rows_of_an_odd_length_are_read_from_an_aligned_copy(dtype):
         assert_same([x[:, 0] for x in outputs], reference(read, tables, indices))
 
 
+@pytest.mark.parametrize("use", [jnp.argmax, jnp.cumsum, lambda row: row[2], lambda row: row[:3]])
+def test_an_aligned_row_may_be_read_by_scalar_code_alone(use):
+    check(lambda table, i: use(table[i.astype(int)]), *whole("scalar", (5, 13), ()))
+
+
+def test_a_row_found_from_floats_does_not_depend_on_where_chunks_begin():
+    class Wandering(tts.LinearProblem):
+        rows: np.ndarray
+        scales: np.ndarray
+
+        def init_sample(self, key):
+            return 0.5
+
+        def next_sample(self, key, x):
+            return self.scales[0] * jax.random.normal(key) + self.scales[1] * jnp.sin(x)
+
+        def direction(self, theta, x):
+            row = jnp.asarray(self.rows)[(200 * x).astype(int)]
+            return (x - row @ theta) * row
+
+        def metrics(self, theta):
+            return {"sum": theta.sum()}
+
+    problem = Wandering(rng_for("wander").normal(size=(2000, 50)) / 7, np.array([0.3, 3.0]))
+    lsa = tts.LSA(problem, 0.1, initial=np.zeros(50))
+    ends = [tts.run(lsa, steps=300, seeds=16, record=x).final["theta"] for x in ([300], range(301))]
+    np.testing.assert_array_equal(*ends)
+
+
 def test_draws_and_functions_of_any_length():
     def draws(x, key):
         key = jax.random.key(key.astype(int))

@@ -28,13 +28,21 @@ STEPS = {
 def test_numbers_are_multiplied_first_where_that_saves_products(name):
     step, count = STEPS[name]
     arrays = whole(name, (), (), (9,), (9,))
-    equations = numbers_first(flatten(trace(step, *arrays))).equations
+    equations = numbers_first(flatten(trace(lambda *x: x[3] + step(*x), *arrays))).equations
     assert sum(e.primitive is lax.mul_p and e.outvars[0].aval.ndim for e in equations) == count
 
     def loop(s, a, u, v):
         return lax.fori_loop(0, 3, lambda i, x: x + step(s + i, a, u, jnp.flip(x)), v)
 
     check(loop, *arrays)
+
+
+def test_an_infinite_factor_still_gives_a_sign():
+    def loop(a, u, v):
+        return lax.fori_loop(0, 2, lambda _, x: x + jnp.clip(jnp.inf * (a * u - 7 * v), -1, 1), v)
+
+    a, u, v = whole("sign", (), (9,), (9,))
+    check(loop, a, u, v + 0.25)
 
 
 def test_an_instruction_sinks_to_its_use_but_stays_in_its_block():

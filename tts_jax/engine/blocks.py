@@ -13,7 +13,7 @@ from tts_jax.engine.groups import Group
 from tts_jax.engine.jaxprs import swept_bytes
 from tts_jax.engine.programs import Programs
 from tts_jax.engine.runs import Runnable
-from tts_jax.engine.scan import CACHED_BYTES, FEW_RUNS
+from tts_jax.engine.scan import cached_runs
 
 # The metrics that a block holds until it ends: on a processor, and on an accelerator.
 RECORD_BYTES = 2**25, 2**28
@@ -123,8 +123,7 @@ def _most_runs(job: Job) -> int:
         # The carry and its successor, and a few intermediate arrays of up to 8 bytes an entry.
         held = 2 * sum(x.size * x.dtype.itemsize for x in advance.out_avals) + 4 * 8 * largest
         return min(DEVICE_BLOCK_RUNS, memory // held)
-    state = swept_bytes(advance)
-    runs = BLOCK_BYTES // state
+    runs = BLOCK_BYTES // swept_bytes(advance)
     if job.compiled.backend == "scan":
-        runs = min(runs, max(CACHED_BYTES // state, FEW_RUNS))
+        runs = min(runs, cached_runs(job.programs.advance)[1])
     return min(runs, BLOCK_ENTRIES // largest)

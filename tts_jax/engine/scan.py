@@ -21,10 +21,16 @@ from tts_jax.fusion import LanesLast, default_device
 # this many n³, which allows for 32 n³ operations each; a single matrix is never spread.
 LAPACK_BATCH_WORK = 6250
 # XLA goes through the state of all its runs at each step, so a block's should fit the cache. If
-# that is very few runs, a block has more, which share its calls and metrics and step in turns.
-CACHED_BYTES, FEW_RUNS = 2**18, 32
+# few runs do, a block has more, which share its calls and its metrics, and step in turns.
+CACHED_BYTES, FEW_RUNS, MORE_RUNS = 2**18, 8, 32
 # XLA stops at 256 bits by default. A processor with narrower registers ignores this.
 XLA_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
+
+def cached_runs(advance: Program) -> tuple[int, int]:
+    """Return how many runs should step at once on a CPU, and how many a block should have."""
+    runs = max(CACHED_BYTES // swept_bytes(advance.jaxpr), 1)
+    return runs, runs if runs > FEW_RUNS else MORE_RUNS
 
 
 class Vmapped:
@@ -34,7 +40,7 @@ class Vmapped:
 
     def __init__(self, program: Program, donated: range, unroll: bool):
         work = largest_factorisation(program.jaxpr)
-        cached = max(CACHED_BYTES // swept_bytes(program.jaxpr), 1) if donated else FEW_RUNS
+        at_once, per_block = cached_runs(program) if donated else (0, 0)
         jaxpr = unrolled(program.jaxpr) if unroll else program.jaxpr
 
         def batched(grid: tuple[int, int], on_cpu: bool, *arrays: Any) -> Any:
@@ -43,8 +49,10 @@ class Vmapped:
             room = max(LAPACK_BATCH_WORK // work, 1) if work and on_cpu else math.prod(grid)
             # Unbatched inputs let runs share work, and keep the time loop's bounds scalar.
             for axis in (1, 0):
-                if on_cpu and cached < FEW_RUNS and (room := min(room, cached)) < grid[axis]:
-                    room = max(n for n in range(1, room + 1) if grid[axis] % n == 0)  # no rest
+                if on_cpu and at_once < per_block:  # a rest would be compiled separately
+                    room = min(room, at_once)
+                    even = (n for n in range(room, room // 2, -1) if grid[axis] % n == 0)
+                    room = next(even, room) if room < grid[axis] else room
                 function = _mapped(function, [x.shape[axis] > 1 for x in arrays], grid[axis], room)
                 room = max(room // grid[axis], 1)
             arrays = tuple(x.squeeze([i for i in (0, 1) if x.shape[i] == 1]) for x in arrays)

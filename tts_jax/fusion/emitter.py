@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -324,6 +325,10 @@ class Emitter:
     def vector_count(self, element: str = "") -> int:
         """Return how many of the lines work on all lanes, of any type or of one."""
         return sum(f"<{WIDTH} x {element}" in line for line in self.lines)
+
+    def is_used(self, register: str) -> bool:
+        """Tell whether any line names a register, besides the one that computes it."""
+        return len(re.findall(rf"{register}\b", "\n".join(self.lines))) > 1
 
     def bookmark(self) -> tuple[Any, ...]:
         totals = self.lane_by_lane_count, self.work.copy(), self.long_bytes.copy()

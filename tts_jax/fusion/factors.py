@@ -1,7 +1,7 @@
-"""Multiply numbers before arrays: s·(a·u − b·v) becomes (s·a)·u − (s·b)·v.
+"""Multiply numbers before arrays: x + s·(a·u − b·v) becomes x + ((s·a)·u − (s·b)·v).
 
-A step size times a direction has this form, and takes a product fewer for each entry. Only float64
-is rewritten, where the product of two numbers is far from overflow unless the result is too.
+A step has this form, and so takes a product fewer for each entry. Only the update of a loop's
+float64 state is rewritten. Where s·a is not finite, that state would hardly stay finite either.
 """
 
 import collections
@@ -20,6 +20,8 @@ def numbers_first(schedule: Schedule) -> Schedule:
     readers = collections.Counter([*(x for e in equations for x in e.invars), *outputs])
     makers: dict[Variable, Any] = {}  # of the arrays that have one reader
     written: list[Any] = []
+    updates = (e for e in equations if e.primitive.name in ("add", "sub"))
+    changes = {x for e in updates if e.outvars[0] in outputs for x in e.invars if readers[x] == 1}
 
     def absorbs(x: Variable, depth: int = 4) -> bool:
         """Tell whether each term of an array has a number in front."""
@@ -40,7 +42,8 @@ def numbers_first(schedule: Schedule) -> Schedule:
         return result
 
     for equation in equations:
-        if (found := _scaling(equation)) and absorbs(found[1]):
+        found = changes.intersection(equation.outvars) and _scaling(equation)
+        if found and absorbs(found[1]):
             scaled(*found, equation.outvars[0])
         else:
             written.append(equation)

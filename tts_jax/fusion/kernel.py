@@ -195,8 +195,7 @@ def _emit_tiles(emit: Emitter, signature: Signature, by_run: Collection[int]) ->
         return []
 
     repeat(emit, op("mul", _ROWS, tiles_per_row), tile, [])
-    read = emit.reads if isinstance(emit, LoopingEmitter) else lambda _: False
-    return {i: x.shape[-1] * read(x.pointer) for i, x in copies.items()}
+    return {i: x.shape[-1] * emit.is_used(x.pointer) for i, x in copies.items()}
 
 
 def _with_whole_lines(emit: Emitter, aval: Any) -> Any:

@@ -47,9 +47,6 @@ class LoopingEmitter(Emitter):
         self._reserved.add(pointer := super().reserve(kind))
         return pointer
 
-    def reads(self, pointer: str) -> bool:
-        return pointer in self._read
-
     def reworks_arguments(self) -> bool:
         """Tell whether nests both read and write some array that is not on the stack."""
         return bool(self._read & self._written - self._reserved)

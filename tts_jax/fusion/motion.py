@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from tts_jax.fusion.factors import numbers_first
@@ -50,7 +51,9 @@ def hoist(body: ClosedJaxpr, fixed: int, is_long: IsLong) -> tuple[Schedule, Sch
 def lead(body: Schedule, fixed: int, is_long: IsLong) -> tuple[Schedule, Schedule]:
     """Let each pass of a loop find the long rows that the next will look up, and prefetch them.
 
-    Return the part that finds them, and a pass that carries its outputs after the loop's own.
+    Return what a pass takes over of that work, and a pass that carries it after the loop's own
+    outputs. It takes over no arithmetic on floats: LLVM may round that otherwise before the loop
+    than in it, and a result would depend on where its chunks began.
     """
     inputs, equations, outputs, constants = body
     tables, early, look_ups = set(inputs[:fixed]), [], []
@@ -65,13 +68,16 @@ def lead(body: Schedule, fixed: int, is_long: IsLong) -> tuple[Schedule, Schedul
         elif is_distant(equation, is_long) and equation.invars[0] in tables:
             look_ups.append(equation)
     early = pruned(inputs, early, [x for e in look_ups for x in e.invars], constants).equations
-    made = {x for equation in early for x in equation.outvars}
-    late = [equation for equation in equations if made.isdisjoint(equation.outvars)]
-    read = [*(x for equation in late for x in equation.invars), *outputs]
-    handed = [x for x in dict.fromkeys(read) if x in made]
-
     following = dict(zip(inputs[fixed:], outputs, strict=True))
-    following |= {x: Variable(x.aval) for x in made}
+    following |= {x: Variable(x.aval) for equation in early for x in equation.outvars}
+    exact = {*inputs, *constants}
+    for equation in early:
+        floats = any(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in equation.outvars)
+        exact.update(equation.outvars if exact.issuperset(equation.invars) and not floats else ())
+    late = [equation for equation in equations if exact.isdisjoint(equation.outvars)]
+    read = [*(x for equation in late for x in equation.invars), *outputs]
+    made = exact.difference(inputs, constants)
+    handed = [x for x in dict.fromkeys(read) if x in made]
 
     def renamed(atoms: Sequence[Variable]) -> list[Variable]:
         return [following.get(x, x) for x in atoms]
