@@ -223,3 +223,27 @@ def test_the_short_draws_are_those_of_the_alias_table(initial, branching, x64):
 
     ours, outcome, state = jax.jit(jax.vmap(draws))(rng.random((400, 2)), np.arange(400) % 8)
     np.testing.assert_array_equal(np.transpose(ours), np.c_[mdp.outcomes[outcome, 1:], state])
+
+
+def two_wells(size):
+    """Return a walk that drifts to both ends, with a second action that pays 0.1 less, and J*."""
+    up = np.where(np.arange(size) < size // 2, 0.1, 0.7)
+    P = np.diag(up[:-1], 1) + np.diag(0.8 - up[1:], -1)
+    P += np.diag(1 - P.sum(1))
+    law, reward = np.cumprod([1, *up[:-1] / (0.8 - up[1:])]), np.arange(size) / size
+    mdp = tts.FiniteMDP(np.stack([P, P], 1), np.stack([reward, reward - 0.1], 1), "state-action")
+    return mdp, law @ reward / law.sum()
+
+
+@pytest.mark.parametrize("size", [12, 20, 22])
+def test_a_slow_chain_keeps_six_digits_of_its_average_reward(size):
+    mdp, best = two_wells(size)
+    problem = tts.AverageRewardMDP(mdp)
+    assert problem.optimal_value == pytest.approx(best, abs=1e-6)
+    assert problem.gap(np.zeros((size, 2))) == pytest.approx(0.05, abs=1e-6)
+
+
+@pytest.mark.parametrize("size", [30, 34, 40, 80])
+def test_a_chain_that_nearly_splits_is_refused(size):
+    with pytest.raises(ValueError, match="mdp nearly splits"):
+        tts.AverageRewardMDP(two_wells(size)[0])

@@ -13,6 +13,9 @@ MAX_ITERATIONS = 2000
 # A greedy policy may split the chain, and then has no average-reward evaluation. This leak gives
 # it one, which points to its best class. It moves a gain by that share of the values' spread.
 LEAK = 1e-13
+# Relative values grow with the steps between states, and regrets are their differences. Up to
+# this many steps, those keep six digits.
+LONGEST_WAIT = 1e10
 
 
 class Means(NamedTuple):
@@ -78,6 +81,13 @@ def average_reward(model: Means) -> tuple[float, np.ndarray]:
         system = markov.bordered(model.chain(policy), model.initial)
         h = markov.solver(system)(np.append((policy * model.reward).sum(axis=1), 0))[:-1]
         Q = _action_values(model, h, 1.0)
+    scale = np.abs(model.reward[model.available]).max()
+    if not np.abs(h).max() <= LONGEST_WAIT * scale:
+        raise ValueError(
+            f"mdp nearly splits: under its best policy, some states take over {LONGEST_WAIT:.0e} "
+            "steps to reach others, so rounding would decide the optimal average reward and no "
+            "run would settle; make the rare moves likelier, or use RegularizedMDP"
+        )
     best = Q.max(axis=1)
     return float(np.median(best - h)), np.where(model.available, best[:, None] - Q, 0)
 
