@@ -26,8 +26,8 @@ from tts_jax.fusion.width import choose_width, tile_cost
 LONGEST_UNROLLED = 8
 # With fewer instructions when unrolled, a function has nothing to gain from loops.
 SHORT_FUNCTION = 2400
-# With more, it takes seconds to compile and its values outgrow the first cache, so loops win.
-LONG_FUNCTION = 44_000
+# With more, it takes three seconds to compile and outgrows the first cache, so loops lose little.
+LONG_FUNCTION = 36_000
 # Compile time grows faster than the function does: at this size it is over half a minute.
 MAX_INSTRUCTIONS = 200_000
 # The largest table that is copied to align its rows. A larger one waits on memory anyway.
