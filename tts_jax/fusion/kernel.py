@@ -36,7 +36,7 @@ ALIGNED_BYTES = 2**23
 STACK_BYTES = 64 * 2**20
 
 # Entries 2i and 2i + 1 of %table are the address of array i and the bytes between its rows. The
-# arrays are the inputs, the outputs, and an aligned copy of each input that is read so.
+# arrays are the inputs, the outputs, and a place for the aligned copy of some inputs.
 # The attributes keep spills within cache lines, make a stack overflow hit the guard page, and
 # permit AVX-512.
 _MODULE = """

@@ -1,12 +1,11 @@
 """Parts of a loop's body that are better computed earlier: before the loop, or a pass ahead."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr
 
-from tts_jax.fusion.factors import numbers_first
-from tts_jax.fusion.schedule import Schedule, Variable, flatten, pruned
+from tts_jax.fusion.schedule import Schedule, Variable, pruned
 from tts_jax.fusion.stages import IsLong, is_distant, prefetch
 
 _MAY_NOT_END = ("while", "cond", "scan")
@@ -23,28 +22,27 @@ _VIEWS = (
 )
 
 
-def hoist(body: ClosedJaxpr, fixed: int, is_long: IsLong) -> tuple[Schedule, Schedule]:
+def hoist(body: Schedule, fixed: int, is_long: IsLong) -> tuple[Schedule, Schedule]:
     """Split off what a loop computes from long arrays among its first inputs, which never change.
 
     Return that part, and the rest, which takes that part's outputs before its own inputs.
     """
-    inputs, equations, outputs, constants = numbers_first(flatten(body))
+    inputs, equations, outputs, constants = body
     steady = {*inputs[:fixed], *constants}
     tables = {x for x in steady if is_long(x.aval.shape)}
     movable, staying = [], []
     for equation in equations:
-        name, moves = equation.primitive.name, False
-        if steady.issuperset(equation.invars) and not equation.effects and name not in _MAY_NOT_END:
+        moves = False
+        if _may_run_early(equation, steady):
             movable.append(equation)
             steady.update(equation.outvars)
             if tables.intersection(equation.invars):
                 tables.update(x for x in equation.outvars if is_long(x.aval.shape))
-                moves = name not in _VIEWS
+                moves = equation.primitive.name not in _VIEWS
         staying += [] if moves else [equation]
     rest = pruned(inputs, staying, outputs, constants)
     known = {*inputs, *constants, *(x for e in rest.equations for x in e.outvars)}
-    read = [*(x for e in rest.equations for x in e.invars), *outputs]
-    moved = [x for x in dict.fromkeys(read) if x not in known]
+    moved = [x for x in _read_by(rest.equations, outputs) if x not in known]
     return pruned(inputs[:fixed], movable, moved, constants), rest._replace(inputs=moved + inputs)
 
 
@@ -59,8 +57,7 @@ def lead(body: Schedule, fixed: int, is_long: IsLong) -> tuple[Schedule, Schedul
     tables, early, look_ups = set(inputs[:fixed]), [], []
     known = {*tables, *constants, *(x for x in inputs if not is_long(x.aval.shape))}
     for equation in equations:
-        name = equation.primitive.name
-        if not known.issuperset(equation.invars) or equation.effects or name in _MAY_NOT_END:
+        if not _may_run_early(equation, known):
             continue
         if not any(is_long(x.aval.shape) for x in equation.outvars):
             early.append(equation)
@@ -75,9 +72,8 @@ def lead(body: Schedule, fixed: int, is_long: IsLong) -> tuple[Schedule, Schedul
         floats = any(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in equation.outvars)
         exact.update(equation.outvars if exact.issuperset(equation.invars) and not floats else ())
     late = [equation for equation in equations if exact.isdisjoint(equation.outvars)]
-    read = [*(x for equation in late for x in equation.invars), *outputs]
     made = exact.difference(inputs, constants)
-    handed = [x for x in dict.fromkeys(read) if x in made]
+    handed = [x for x in _read_by(late, outputs) if x in made]
 
     def renamed(atoms: Sequence[Variable]) -> list[Variable]:
         return [following.get(x, x) for x in atoms]
@@ -88,3 +84,13 @@ def lead(body: Schedule, fixed: int, is_long: IsLong) -> tuple[Schedule, Schedul
         pruned(inputs, early, handed, constants),
         Schedule(inputs + handed, late, outputs + renamed(handed), constants),
     )
+
+
+def _may_run_early(equation: Any, known: set[Variable]) -> bool:
+    """Tell whether an equation needs only what is known, and is harmless if its pass never runs."""
+    harmless = not equation.effects and equation.primitive.name not in _MAY_NOT_END
+    return harmless and known.issuperset(equation.invars)
+
+
+def _read_by(equations: list[Any], outputs: list[Variable]) -> list[Variable]:
+    return list(dict.fromkeys([*(x for equation in equations for x in equation.invars), *outputs]))

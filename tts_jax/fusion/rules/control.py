@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from tts_jax.fusion.emitter import INDEX, Emitter, UnsupportedError, Value, constant
+from tts_jax.fusion.factors import numbers_first
 from tts_jax.fusion.in_place import origin
 from tts_jax.fusion.interpreter import element_type, evaluate, rule
 from tts_jax.fusion.memory import Memory
@@ -27,7 +28,7 @@ from tts_jax.fusion.operands import (
     loaded,
     read_only,
 )
-from tts_jax.fusion.schedule import Schedule
+from tts_jax.fusion.schedule import Schedule, flatten
 
 Carry = list[Operand]
 
@@ -111,7 +112,7 @@ def _first_carry(
 
 def _hoisted(emit: Emitter, jaxpr: ClosedJaxpr, fixed: Carry) -> tuple[Schedule, Carry]:
     """Emit what every pass of a loop would compute alike. Return the rest, and its fixed inputs."""
-    before, rest = hoist(jaxpr, len(fixed), emit.is_long)
+    before, rest = hoist(numbers_first(flatten(jaxpr)), len(fixed), emit.is_long)
     return rest, [*map(read_only, evaluate(emit, before, fixed)), *fixed]
 
 
@@ -125,7 +126,6 @@ def _while(
     body_nconsts: int,
 ) -> Carry:
     fixed = [read_only(x) for x in operands[: cond_nconsts + body_nconsts]]
-
     parts = range(len(fixed), len(operands))
 
     def running(carry: Carry) -> Value:

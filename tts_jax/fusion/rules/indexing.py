@@ -144,6 +144,11 @@ def _writable(emit: Emitter, x: Operand, indices: Values, updates: Values) -> Op
     return x if is_writable(x) else copied(emit, x, varying)
 
 
+def corner_at(starts: Sequence[Operand]) -> dict[int, Value]:
+    """Return the corner of a dynamic slice, which has a start on every axis."""
+    return {axis: loaded(start).item() for axis, start in enumerate(starts)}
+
+
 def corners_of(
     indices: Values, axes: Sequence[int], batch_axes: Sequence[int], batch_sources: Sequence[int]
 ) -> Iterator[dict[int, Value]]:

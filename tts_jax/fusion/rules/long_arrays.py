@@ -30,7 +30,15 @@ from tts_jax.fusion.operands import (
     type_of,
 )
 from tts_jax.fusion.rules.arithmetic import mapped
-from tts_jax.fusion.rules.indexing import SCATTERS, Mode, Window, check_mode, corners_of, filler
+from tts_jax.fusion.rules.indexing import (
+    SCATTERS,
+    Mode,
+    Window,
+    check_mode,
+    corner_at,
+    corners_of,
+    filler,
+)
 from tts_jax.fusion.rules.reductions import OPERATIONS, widened
 
 Array = Operand | Formula
@@ -200,7 +208,7 @@ def _read(emit: Emitter, window: Window) -> Formula:
 def _dynamic_slice(emit: Emitter, x: Array, *starts: Operand, slice_sizes: Sequence[int]) -> Any:
     if not emit.is_long(slice_sizes):
         return NotImplemented
-    corner = {axis: loaded(start).item() for axis, start in enumerate(starts)}
+    corner = corner_at(starts)
     return _read(emit, Window(emit, in_memory(emit, x), corner, slice_sizes))
 
 

@@ -8,7 +8,7 @@ from tts_jax.fusion.interpreter import rule
 from tts_jax.fusion.looping import LoopingEmitter
 from tts_jax.fusion.memory import Memory
 from tts_jax.fusion.operands import Operand, loaded
-from tts_jax.fusion.rules.indexing import Window, corners_of
+from tts_jax.fusion.rules.indexing import Window, corner_at, corners_of
 
 
 @rule("prefetch", takes_memory=True)
@@ -25,7 +25,7 @@ def _prefetch(
     if not isinstance(x, Memory):
         return []
     if dimension_numbers is None:
-        corners = [{axis: loaded(start).item() for axis, start in enumerate(indices)}]
+        corners = [corner_at(indices)]
     else:
         corners = list(corners_of(loaded(indices[0]), *dimension_numbers[2:]))
     windows = [Window(emit, x, corner, slice_sizes) for corner in corners]
